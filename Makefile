@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed node_modules/.package-lock.json
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/node_modules/.bin:$(PATH)
+OFFLINE := $(BIN)/python -m routed.offline
+
+.PHONY: install test lint demo synth bench lock
+
+install: $(READY)
+
+.venv/.installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $$(grep '^uv==' requirements.lock)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r requirements.lock -e .
+	touch $@
+
+node_modules/.package-lock.json: package-lock.json
+	npm ci --silent
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy constructs/routed app.py infrastructure.py demo.py bench
+	for entry in functions/*/registry.py; do \
+		MYPYPATH=$$(dirname $$entry) $(BIN)/mypy $$entry || exit 1; \
+	done
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+demo: $(READY)
+	$(BIN)/python demo.py
+
+synth: $(READY)
+	$(OFFLINE) cdk synth --quiet
+
+bench: $(READY)
+	$(OFFLINE) $(BIN)/python -m bench
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group contributor \
+		--no-header --no-annotate pyproject.toml -o requirements.lock

@@ -1,0 +1,37 @@
+"""What a handler can learn about a message, and what it can say about it."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import NamedTuple
+
+from routed.registry.errors import RoutedError
+
+
+class Delivery(NamedTuple):
+    """One message on its way to one route."""
+
+    id: str
+    key: str | None
+    source: str
+    attempt: int
+    """The receive count on queue-backed sources. Always 1 elsewhere, where AWS does not tell."""
+    attributes: Mapping[str, str | bytes]
+
+
+class Reject(RoutedError):
+    """Dead-letter this message now: another attempt would fail too."""
+
+    def __init__(self, reason: str = "rejected by the handler") -> None:
+        super().__init__(reason)
+        self.reason = str(reason)
+
+
+class Retry(RoutedError):
+    """Deliver this message again, on a queue `after` so many seconds rather than after the usual back-off."""
+
+    def __init__(self, reason: str = "the handler asked for a retry", *, after: float | timedelta | None = None):
+        super().__init__(reason)
+        seconds = after.total_seconds() if isinstance(after, timedelta) else after
+        if seconds is not None and not seconds >= 0:
+            raise ValueError(f"Retry(after={after!r}) needs seconds or a timedelta, zero or more")
+        self.after = seconds

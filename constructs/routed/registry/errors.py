@@ -1,0 +1,66 @@
+"""The package's errors, and how a mistake in a registry is located and worded."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_PACKAGE = __name__.partition(".")[0]
+_collected: list[str] | None = None
+
+
+class RoutedError(Exception):
+    """The root of this package's errors."""
+
+
+class RegistryError(RoutedError, ValueError):
+    """A registry says something that cannot work."""
+
+
+class DispatchError(RoutedError, RuntimeError):
+    """An invocation failed, so Lambda keeps its event."""
+
+
+class PublishError(RoutedError, RuntimeError):
+    """A message was not published."""
+
+
+def caller() -> str:
+    """`file:line` of the nearest frame outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"  # noqa: PTH109
+
+
+def refuse(where: str, problem: object) -> None:
+    """Raise a mistake, or note it while `collecting`."""
+    if _collected is None:
+        raise RegistryError(f"{where}: {problem}") from None
+    _collected.append(f"{where}: {problem}")
+
+
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """Gather mistakes rather than stop at the first, so that a synth reports them all."""
+    global _collected
+    previous, _collected = _collected, []
+    try:
+        yield _collected
+    finally:
+        _collected = previous
+
+
+def quoted(names: Iterable[object], limit: int = 20) -> str:
+    shown = [f'"{name}"' for name in names]
+    more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more or "none"
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that names the closest of `known`."""
+    from difflib import get_close_matches
+
+    folded = {candidate.casefold(): candidate for candidate in known}
+    matches = get_close_matches(str(name)[:256].casefold(), folded, n=1, cutoff=0)
+    return f' The nearest is "{folded[matches[0]]}".' if matches else ""

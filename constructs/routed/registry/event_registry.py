@@ -1,0 +1,163 @@
+"""The registry that users fill, and its plain-dict form."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from routed.registry.delivery import Delivery
+from routed.registry.errors import RegistryError, caller, quoted, refuse
+from routed.registry.handlers import is_async, is_generator, name_of
+from routed.registry.publisher import Publisher
+from routed.registry.routes import Idempotent, Route, RouteSet, make_route, model_name
+from routed.registry.sources import DEFAULT_QUEUE, Source
+
+T = TypeVar("T")
+Middleware = Callable[[Delivery, Callable[[], Any]], Any]
+M = TypeVar("M", bound=Middleware)
+_MARKS = "__routed_handles__"
+
+
+class EventRegistry:
+    """What one function handles and publishes."""
+
+    def __init__(self) -> None:
+        self.routes: list[Route] = []
+        self.publishers: list[Publisher[Any]] = []
+        self.middleware: list[Middleware] = []
+        self.factories: dict[Any, Callable[[], Any]] = {}
+        self._admitted = RouteSet()
+
+    def register(
+        self,
+        key: str | None,
+        handler: object,
+        model: Any = None,
+        *,
+        source: Source | None = None,
+        idempotent: Idempotent = False,
+    ) -> None:
+        """Route `key` on `source` to `handler`. The key None takes whatever no other route of the source claims."""
+        self._add(key, handler, model, source, idempotent, caller())
+
+    def on(self, source: Source, key: str | None = None, *, idempotent: Idempotent = False) -> Callable[[T], T]:
+        """`register`, as a decorator."""
+        where = caller()
+        if callable(source):
+            refuse(where, f'@on needs a source above {name_of(source)}. Write @registry.on(Queue("name")).')
+
+        def decorate(handler: T) -> T:
+            self._add(key, handler, None, source, idempotent, where)
+            return handler
+
+        return decorate
+
+    def include(self, obj: object) -> None:
+        """Register every method of an instance, or function of a module, that `@handles` marks."""
+        if inspect.isclass(obj):
+            return refuse(caller(), f"include needs an instance. Write include({name_of(obj)}()).")
+        members = ((name, inspect.getattr_static(obj, name, None)) for name in dir(obj))
+        marked = [(name, mark) for name, member in members for mark in _marks(member)]
+        if not marked:
+            return refuse(caller(), f"{name_of(obj)} has nothing to include. Mark its methods with @handles.")
+        for name, (key, model, source, idempotent, where) in marked:
+            self._add(key, getattr(obj, name), model, source, idempotent, where)
+        return None
+
+    def provide(self, service: Any, factory: Callable[[], Any]) -> None:
+        """Give handlers registered from here on `factory()`, made once, for a parameter annotated `service`."""
+        name = model_name(service)
+        early = next((route for route in self.routes if route.event_model == service), None)
+        if not callable(factory) or is_async(factory) or is_generator(factory):
+            refuse(caller(), f"the factory of {name} must be a plain function that returns it, such as lambda: it.")
+        elif early:
+            refuse(caller(), f"{early.handler.name} at {early.where} took {name} for its payload. Provide it earlier.")
+        self.factories[service] = factory
+
+    def use(self, middleware: M) -> M:
+        """Wrap every route in `middleware(delivery, call_next)`. The first one added is the outermost."""
+        try:
+            inspect.signature(middleware).bind(None, None)
+        except TypeError:
+            refuse(caller(), f"the middleware {name_of(middleware)} must take (delivery, call_next).")
+        if is_generator(middleware):
+            refuse(caller(), f"the middleware {name_of(middleware)} is a generator. Use call_next(), not yield.")
+        self.middleware.append(middleware)
+        return middleware
+
+    def publishes(self, source: Source, key: str | None, model: type[T]) -> Publisher[T]:
+        """Declare that this function sends `model` to `source` under `key`."""
+        publisher = Publisher(source, key, model, caller())
+        try:
+            publisher.check()
+            self.publishers.append(publisher)
+        except RegistryError as error:
+            refuse(publisher.where, error)
+        return publisher
+
+    def registered_types(self) -> list[str]:
+        """The keys, in the order of their first registration."""
+        return list(dict.fromkeys(route.key for route in self.routes if route.key is not None))
+
+    def lookup(self, key: str | None, source: Source | str | None = None) -> Route | None:
+        """The route registered under `key`, or None. A key on several sources needs `source`."""
+        found = [route for route in self.routes if route.key == key and _is_on(route, source)]
+        if len(found) > 1:
+            sources = quoted((route.source or DEFAULT_QUEUE).name for route in found)
+            raise RegistryError(f'"{key}" is ambiguous: it is routed on {sources}. Pass the source.')
+        return found[0] if found else None
+
+    def _add(
+        self, key: str | None, handler: object, model: Any, source: Source | None, idempotent: Idempotent, where: str
+    ) -> None:
+        try:
+            route = make_route(key, handler, model, source, idempotent, self.factories, where)
+            self._admitted.add(route)
+            self.routes.append(route)
+        except RegistryError as error:
+            refuse(where, error)
+
+
+Registry = EventRegistry | Mapping[Any, Any]
+
+
+def handles(key_or_model: Any, source: Source | None = None, *, idempotent: Idempotent = False) -> Callable[[T], T]:
+    """Mark a method for `EventRegistry.include`. A model's key is its class name."""
+    where = caller()
+    key, model = key_or_model, None
+    if isinstance(key_or_model, type):
+        key, model = None if getattr(source, "fixed_keys", ()) else key_or_model.__name__, key_or_model
+
+    def mark(method: T) -> T:
+        setattr(getattr(method, "__func__", method), _MARKS, [*_marks(method), (key, model, source, idempotent, where)])
+        return method
+
+    return mark
+
+
+def as_registry(registry: Registry, locate: Callable[[object], str] = lambda key: caller()) -> EventRegistry:
+    """Accept a plain dict of `key: (handler, model)` or `key: (handler, model, source)`."""
+    if isinstance(registry, EventRegistry):
+        return registry
+    converted = EventRegistry()
+    if not isinstance(registry, Mapping):
+        refuse(locate(None), f"a registry is an EventRegistry or a dict, not {type(registry).__name__}.")
+        return converted
+    for key, entry in registry.items():
+        if isinstance(entry, tuple | list) and len(entry) in (2, 3):
+            handler, model, source = (*entry, None)[:3]
+            converted._add(key, handler, model, source, False, locate(key))
+        else:
+            refuse(locate(key), f'"{key}" must map to (handler, model) or (handler, model, source).')
+    return converted
+
+
+def _marks(member: object) -> list[Any]:
+    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    return list(getattr(function, _MARKS, ())) if inspect.isfunction(function) else []
+
+
+def _is_on(route: Route, source: Source | str | None) -> bool:
+    own = route.source or DEFAULT_QUEUE
+    if isinstance(source, Source):
+        return (own.kind, own.name, own.slot(route.key)) == (source.kind, source.name, source.slot(route.key))
+    return source in (None, own.name)

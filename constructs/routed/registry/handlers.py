@@ -1,0 +1,182 @@
+"""The one adapter: settles, at registration, how any shape of handler is called."""
+
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
+from functools import partial
+from inspect import Parameter
+from typing import Any, ForwardRef, NamedTuple, get_type_hints
+
+from routed.registry.delivery import Delivery
+from routed.registry.errors import RegistryError
+
+PAYLOAD, CONTEXT, DELIVERY = "payload", "context", "delivery"
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class BaseEventHandler(ABC):
+    """An optional base for class handlers. Each message gets a new instance."""
+
+    @abstractmethod
+    def handle(self, *args: Any, **kwargs: Any) -> Any:
+        """Take the payload and, in any order, `context`, a `Delivery` and provided services."""
+
+
+class Argument(NamedTuple):
+    role: object
+    """PAYLOAD, CONTEXT, DELIVERY or the type of a service."""
+    keyword: str | None
+    """None when it is passed by position."""
+
+
+class Handler(NamedTuple):
+    name: str
+    target: Callable[..., Any]
+    """What to call; or, when `constructor` is set, the class whose new instance's `handle` to call."""
+    constructor: tuple[Argument, ...] | None
+    arguments: tuple[Argument, ...]
+    annotation: Any
+    """The payload parameter's annotation, or None."""
+    is_async: bool
+
+    def takes(self, role: object) -> bool:
+        return any(argument.role == role for argument in (*self.arguments, *(self.constructor or ())))
+
+
+def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Handler:
+    """Work out a handler's shape, or raise RegistryError with the fix."""
+    is_class = inspect.isclass(handler)
+    function = handler if inspect.isroutine(handler) else getattr(handler, "handle", None if is_class else handler)
+    name = name_of(handler)
+    if function is None or not callable(function):
+        raise RegistryError(f"{name} is no handler. Give a function, or a class or instance with a handle method.")
+    if is_class and inspect.isabstract(handler):
+        raise RegistryError(f"{name} is abstract. Implement {', '.join(sorted(handler.__abstractmethods__))}.")
+    if any(is_generator(each) for each in (function, _innermost(function))):
+        raise RegistryError(f"{name} is a generator, so calling it would run none of its body. Remove the yield.")
+
+    takes_self = is_class and inspect.isfunction(inspect.getattr_static(handler, "handle"))
+    parameters = _parameters(function, name)
+    if takes_self and not parameters:
+        raise RegistryError(f"{name}.handle takes no self. Write def handle(self, payload).")
+    if takes_self and parameters[0].kind is not Parameter.VAR_POSITIONAL:
+        parameters = parameters[1:]
+    arguments, annotation = _bind(name, parameters, services)
+    if isinstance(annotation, str):
+        if not has_model:
+            raise RegistryError(
+                f"{name}: the annotation {annotation} cannot be resolved at run time. "
+                "Import it at the top of the module, outside TYPE_CHECKING, or pass model=."
+            )
+        annotation = None
+    constructor = _constructor(handler, name, services) if is_class else None
+    return Handler(name, handler if is_class else function, constructor, arguments, annotation, is_async(function))
+
+
+def name_of(thing: Any) -> str:
+    if isinstance(thing, partial):
+        return name_of(thing.func)
+    name = getattr(thing, "__qualname__", None) or type(thing).__qualname__
+    return str(name).rpartition("<locals>.")[2]
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _innermost(function: Any) -> Any:
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _innermost(function.func)
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _parameters(function: Any, name: str) -> list[Parameter]:
+    """The parameters, with annotations resolved one by one. One that cannot be resolved stays a string."""
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        options["annotation_format"] = Format.FORWARDREF
+    try:
+        signature = inspect.signature(function, **options)
+    except ValueError:
+        raise RegistryError(f"{name} has no signature to read. Wrap it in a function.") from None
+    scope = getattr(_innermost(function), "__globals__", {})
+    return [each.replace(annotation=_resolve(each.annotation, scope)) for each in signature.parameters.values()]
+
+
+def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
+    if isinstance(annotation, type):
+        return annotation
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"it": annotation}
+    try:
+        return get_type_hints(holder, scope, include_extras=True)["it"]
+    except (NameError, AttributeError):
+        return annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else str(annotation)
+
+
+def _role(parameter: Parameter, services: Container[object]) -> object:
+    annotation = parameter.annotation
+    if annotation is Delivery:
+        return DELIVERY
+    if type(annotation).__hash__ is not None and not hasattr(annotation, "__metadata__") and annotation in services:
+        return annotation
+    if parameter.name == "context" or str(getattr(annotation, "__name__", annotation)).endswith("LambdaContext"):
+        return CONTEXT
+    return None
+
+
+def _bind(name: str, parameters: list[Parameter], services: Container[object]) -> tuple[tuple[Argument, ...], Any]:
+    named = [each for each in parameters if each.kind not in _VARIADIC]
+    roles = {each.name: _role(each, services) for each in named}
+    unclaimed = [each for each in named if roles[each.name] is None]
+    # The payload is the likeliest of what is left: required before optional, annotated before bare.
+    unclaimed.sort(key=lambda each: (each.default is not each.empty, each.annotation in (each.empty, Any)))
+    payload = unclaimed[0] if unclaimed else None
+    if payload:
+        roles[payload.name] = PAYLOAD
+    for each in unclaimed[1:]:
+        bare = each.annotation in (each.empty, Any)
+        if bare and (each.default is each.empty or each.default is None) and CONTEXT not in roles.values():
+            roles[each.name] = CONTEXT
+        elif each.default is each.empty:
+            raise RegistryError(
+                f'{name}: "{unclaimed[0].name}" and "{each.name}" cannot both be the payload. For a service, '
+                "call provide(Type, factory) before registering; otherwise remove one or give it a default."
+            )
+    arguments = _arguments(named, roles)
+    if not named and any(each.kind is Parameter.VAR_POSITIONAL for each in parameters):
+        arguments = (Argument(PAYLOAD, None),)
+    return arguments, None if payload is None or payload.annotation is payload.empty else payload.annotation
+
+
+def _arguments(parameters: list[Parameter], roles: dict[str, object]) -> tuple[Argument, ...]:
+    arguments, positional = [], True
+    for each in parameters:
+        positional = positional and roles[each.name] is not None and each.kind is not Parameter.KEYWORD_ONLY
+        if roles[each.name] is not None:
+            arguments.append(Argument(roles[each.name], None if positional else each.name))
+    return tuple(arguments)
+
+
+def _constructor(cls: Any, name: str, services: Container[object]) -> tuple[Argument, ...]:
+    if cls.__init__ is object.__init__:
+        return ()
+    named = [each for each in _parameters(cls.__init__, name)[1:] if each.kind not in _VARIADIC]
+    roles = {each.name: _role(each, services) for each in named}
+    for each in named:
+        if roles[each.name] is None and each.default is each.empty:
+            raise RegistryError(
+                f'{name} is constructed for each message, and nothing supplies "{each.name}". '
+                "Call provide(Type, factory) before registering, or register an instance."
+            )
+    return _arguments(named, roles)

@@ -1,0 +1,137 @@
+"""A route, and the rules that hold among the routes of one function."""
+
+import warnings
+from collections.abc import Callable, Container, Hashable
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from routed.registry.errors import RegistryError
+from routed.registry.handlers import Handler, adapt, name_of
+from routed.registry.sources import DEFAULT_QUEUE, Schedule, Source
+
+Idempotent = bool | Callable[[Any], object]
+
+
+class Route(NamedTuple):
+    key: str | None
+    source: Source | None
+    """None for a route that the construct places: on a schedule if `schedules=` names it, else on the private queue."""
+    handler_class: Any
+    """The handler as it was registered, whatever its shape."""
+    event_model: Any
+    handler: Handler
+    adapter: TypeAdapter[Any] | None
+    idempotent: Idempotent
+    where: str
+
+
+def model_name(model: Any) -> str:
+    return name_of(model) if isinstance(model, type) else _unqualified(repr(model))
+
+
+def _unqualified(text: str) -> str:
+    import re
+
+    return re.sub(r"(?:\w+\.|<locals>\.)+", "", text)
+
+
+def adapter_for(model: Any) -> TypeAdapter[Any]:
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(model)
+        if isinstance(model, type) and issubclass(model, BaseModel):
+            model.model_rebuild()
+        adapter.rebuild()
+    except (PydanticUserError, NameError, TypeError) as error:
+        raise RegistryError(
+            f"pydantic cannot use {model_name(model)} as a model ({str(error).partition('. ')[0].strip()}). "
+            "If it is a service, call provide(Type, factory) before registering."
+        ) from None
+    return adapter
+
+
+def check_source(source: object) -> None:
+    if not isinstance(source, Source):
+        raise RegistryError(f'{source!r} is no source. Give a declaration, such as Queue("orders").')
+
+
+def check_key(key: object) -> None:
+    if key is not None and not (isinstance(key, str) and key):
+        raise RegistryError(f'the key {key!r} must be a string that is not empty, such as "Order.Placed".')
+
+
+def plain(key: str | None) -> str | None:
+    """A member of a string enum as its value."""
+    return None if key is None else str.__str__(key)
+
+
+def make_route(
+    key: str | None,
+    handler: Any,
+    model: Any,
+    source: Source | None,
+    idempotent: Idempotent,
+    services: Container[object],
+    where: str,
+) -> Route:
+    check_key(key)
+    key = plain(key)
+    if isinstance(model, Source):
+        raise RegistryError(f"{model!r} stands where the model goes. Write source={model!r}.")
+    if source is not None:
+        check_source(source)
+        key = source.route_key(key)
+    if not (isinstance(idempotent, bool) or callable(idempotent)):
+        raise RegistryError(f"idempotent={idempotent!r} must be True or a function from the payload to a key.")
+    adapted = adapt(handler, services, has_model=model is not None)
+    if not adapted.arguments and source is not None and not isinstance(source, Schedule):
+        raise RegistryError(f"{adapted.name} takes nothing, as only a schedule's handler may. Add a payload parameter.")
+
+    given, annotated = (None if each in (BaseModel, Any, object) else each for each in (model, adapted.annotation))
+    if given is not None and annotated is not None and not _fits(given, annotated):
+        warnings.warn(
+            f"{where}: {adapted.name} is annotated {model_name(annotated)} but registered with "
+            f"{model_name(given)}, which is what it will get. Remove one of the two.",
+            stacklevel=4,
+        )
+    chosen = annotated if given is None else given
+    return Route(key, source, handler, chosen, adapted, chosen and adapter_for(chosen), idempotent, where)
+
+
+def _fits(model: Any, annotation: Any) -> bool:
+    return bool(model == annotation) or annotation in getattr(model, "__mro__", ())
+
+
+class RouteSet:
+    """Admits routes and publishers one at a time, and refuses one that contradicts an earlier one."""
+
+    def __init__(self) -> None:
+        self._slots: dict[tuple[str, Hashable], Route] = {}
+        self._consumed: dict[str, tuple[Source, str]] = {}
+
+    def add(self, route: Route) -> None:
+        source = route.source or DEFAULT_QUEUE
+        if route.source is not None:
+            self._agree(source, route.where)
+        earlier = self._slots.setdefault((source.name, source.slot(route.key)), route)
+        if earlier is not route:
+            what = "every other key" if route.key is None else f'"{route.key}"'
+            raise RegistryError(
+                f"{source.label}: {what} is already routed to {earlier.handler.name} at {earlier.where}. "
+                "Remove one, or give it another key."
+            )
+
+    def _agree(self, source: Source, where: str) -> None:
+        first, first_where = self._consumed.setdefault(source.name, (source, where))
+        if first is source:
+            return
+        if first.kind != source.kind:
+            raise RegistryError(f"{source!r} has the name of {first!r} at {first_where}. Rename one.")
+        theirs = first.options()
+        for option, value in source.options().items():
+            if value != theirs[option]:
+                sharing = f"A function's {source.kind}s share this setting" if source.selectors else "It is one source"
+                raise RegistryError(
+                    f"{source.label}: {option}={value!r} here, but {theirs[option]!r} at {first_where}. "
+                    f"{sharing}, so give both the same value."
+                )
