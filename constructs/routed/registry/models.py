@@ -32,3 +32,8 @@ class BlobEvent(BaseModel):
     version_id: str | None = None
     sequencer: str | None = None
     time: datetime | None = None
+
+
+def takes_both_images(model: Any) -> bool:
+    """Whether a change feed's route gets the whole change rather than the newest image."""
+    return model is None or (isinstance(model, type) and issubclass(model, RowChange))

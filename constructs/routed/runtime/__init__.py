@@ -1,0 +1,1 @@
+"""What runs in Lambda: the dispatcher, its transports and its batch loops."""

@@ -1,0 +1,41 @@
+"""CloudWatch embedded metrics: log lines that need no call and no permission."""
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from routed.runtime.batching import batches
+from routed.runtime.invocation import Invocation
+
+NAMESPACE = "Routed"
+FAILURES, DEAD_LETTERS, COUNT, DURATION = "Failures", "DeadLetters", "Count", "Duration"
+_MAX_VALUES = 100
+
+
+def lines(invocation: Invocation) -> Iterator[str]:
+    function = getattr(invocation.context, "function_name", None) or os.environ.get("AWS_LAMBDA_FUNCTION_NAME", "")
+    source = {"FunctionName": str(function), "Source": invocation.source.name}
+    if invocation.failures:
+        counts = {FAILURES: len(invocation.failures)} | ({DEAD_LETTERS: invocation.stored} if invocation.stored else {})
+        yield _line("ERROR", source, [["FunctionName"], list(source)], counts)
+    for key, timings in invocation.timings.items():
+        route = source | {"Key": key_dimension(key)}
+        for batch in batches(timings, _MAX_VALUES):
+            yield _line("INFO", route, [list(route)], {COUNT: len(batch), DURATION: [round(ms, 3) for ms in batch]})
+
+
+def key_dimension(key: str | None) -> str:
+    """CloudWatch takes only printable ASCII."""
+    return "*" if key is None else key.encode("unicode_escape").decode()[:1024]
+
+
+def _line(level: str, dimensions: dict[str, str], sets: list[list[str]], values: dict[str, Any]) -> str:
+    now = datetime.now(UTC)
+    metrics = [{"Name": name, "Unit": "Milliseconds" if name == DURATION else "Count"} for name in values]
+    directive = {"Namespace": NAMESPACE, "Dimensions": sets, "Metrics": metrics}
+    # With a level and a timestamp, failure counts get past an application log level above INFO.
+    filtering = {"level": level, "timestamp": f"{now:%Y-%m-%dT%H:%M:%SZ}"}
+    header = {"Timestamp": int(now.timestamp() * 1000), "CloudWatchMetrics": [directive]}
+    return json.dumps({"_aws": header, **filtering, **dimensions, **values})

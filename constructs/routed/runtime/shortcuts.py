@@ -1,0 +1,101 @@
+"""Fast ways to run a well-formed object through a bare route, parsing it once.
+
+A shortcut only ever succeeds or declines. What it declines goes to the `Table`, which alone decides what a failure is.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, AnyStr
+
+from pydantic_core import SchemaValidator, core_schema
+
+from routed.runtime.calls import Bound, direct, finish
+from routed.runtime.cursor import Cursor
+from routed.runtime.decoding import may_lose_digits
+from routed.runtime.keys import KEY
+from routed.runtime.table import Table
+
+Validate = Callable[[Any], Any]
+Shortcut = tuple[Validate, Callable[[Any], Any]]
+
+
+class ByKey(dict[Any, Shortcut | None]):
+    """The validator and call for a key that is known before the body is read."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __missing__(self, key: Any) -> Shortcut | None:
+        bound = self._table.claimant(key)
+        shortcut = None
+        if bound is not None and bound.route.adapter is not None and _qualifies(bound):
+            shortcut = _exact(bound.route.adapter.validator.validate_json, bound.reader.has_decimal), direct(bound)
+        if len(self) < len(self._table.routes) + 100:  # Producers choose the keys that reach a catch-all.
+            self[key] = shortcut
+        return shortcut
+
+
+def by_body(table: Table, encode: Callable[[str], AnyStr]) -> Callable[[AnyStr, Cursor], bool]:
+    """Return `attempt(body, cursor)`, for bodies whose key is inside them, if anywhere."""
+    keyed = [bound for key, bound in table.routes.items() if key not in table.ignored and _qualifies(bound)]
+    choose = _exact(_union(keyed), any(bound.reader.has_decimal for bound in keyed)) if keyed else None
+    keyless = ByKey(table)[table.default_key]
+    key_matters = bool(table.routes or table.ignored)
+    field, escape, envelope = encode(KEY), encode("\\u00"), encode('"TopicArn"')
+    default_key = table.default_key
+
+    def attempt(body: AnyStr, cursor: Cursor) -> bool:
+        cursor.key = cursor.unread = None
+        try:
+            if keyless and not (key_matters and (body.find(field) >= 0 or body.find(escape) >= 0)):
+                if body.find(envelope) >= 0:
+                    return False
+                cursor.key, cursor.unread = default_key if key_matters else None, body
+                payload, call = keyless[0](body), keyless[1]
+            elif choose:
+                cursor.key, call, payload = choose(body)
+            else:
+                return False
+        except Exception:
+            return False
+        cursor.payload = payload
+        if (result := call(payload)) is not None:
+            finish(result)
+        return True
+
+    return attempt
+
+
+def _qualifies(bound: Bound) -> bool:
+    return bound.bare and bound.reader.is_object
+
+
+def _union(routes: list[Bound]) -> Validate:
+    """One validator that reads the key, validates against that key's model and says which it was."""
+    choices: dict[Any, Any] = {}
+    definitions: dict[str, Any] = {}
+    for bound in routes:
+        assert bound.route.adapter is not None
+        schema: Any = bound.route.adapter.core_schema
+        if schema["type"] == "definitions":
+            definitions.update((each["ref"], each) for each in schema["definitions"])
+            schema = schema["schema"]
+        tag = partial(_tagged, bound.route.key, direct(bound))
+        choices[bound.route.key] = core_schema.no_info_after_validator_function(tag, schema)
+    union = core_schema.tagged_union_schema(choices, KEY)
+    return SchemaValidator(core_schema.definitions_schema(union, list(definitions.values()))).validate_json
+
+
+def _tagged(key: str | None, call: Any, payload: Any) -> tuple[Any, Any, Any]:
+    return key, call, payload
+
+
+def _exact(validate: Validate, has_decimal: bool) -> Validate:
+    """Pydantic reads a JSON number as a float before it makes a Decimal, so decline where that could lose digits."""
+
+    def checked(body: str | bytes) -> Any:
+        if may_lose_digits(body.encode() if isinstance(body, str) else body):
+            raise ValueError
+        return validate(body)
+
+    return checked if has_decimal else validate
