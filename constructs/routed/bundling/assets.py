@@ -1,0 +1,72 @@
+"""The two assets of a function: its own code, and the layer with the dispatcher and the dependencies."""
+
+import json
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from routed.bundling.cache import built, digest
+from routed.bundling.dependencies import installed
+from routed.bundling.files import Code, Files, content_digest, copy, everything_in, make_readable, walk
+from routed.bundling.requirements import Requirements
+from routed.bundling.target import Target, compile_bytecode, interpreter
+
+PACKAGE = Path(__file__).parent.parent
+_SHIPPED = ("__init__.py", "_lazy.py", "py.typed", "registry/", "runtime/")
+
+
+class Asset(NamedTuple):
+    path: Path
+    digest: str
+    size: int
+
+
+def function_asset(code: Code, target: Target) -> Asset:
+    def fill(folder: Path) -> None:
+        copy(code.files, folder)
+        compile_bytecode(folder, "/var/task", target.python)
+
+    return _asset("functions", code.digest, target, fill)
+
+
+def layer_asset(requirements: Requirements, target: Target) -> Asset:
+    packages = installed(requirements, target)
+
+    def fill(folder: Path) -> None:
+        copy(everything_in(packages), folder / "python")
+        copy({name: file for name, file in _own_files().items() if name.startswith(_SHIPPED)}, folder / "python/routed")
+        compile_bytecode(folder, "/opt", target.python)
+
+    return _asset("layers", packages.name, target, fill)
+
+
+def stand_in_asset() -> Asset:
+    """For a stack that CDK has said will not be deployed."""
+    return _asset(
+        "stand-ins", "", Target(), lambda folder: (folder / "NOT_BUNDLED").write_text("Bundling was skipped.\n")
+    )
+
+
+@cache
+def own_digest() -> str:
+    """Of this package, so that an upgrade voids what an earlier version cached."""
+    return content_digest(_own_files())
+
+
+@cache
+def _own_files() -> Files:
+    return dict(walk(PACKAGE, skip=("cdk", "cli", "testing")))
+
+
+def _asset(kind: str, content: str, target: Target, fill: Callable[[Path], object]) -> Asset:
+    def build(folder: Path) -> None:
+        (folder / "asset").mkdir()
+        fill(folder / "asset")
+        make_readable(folder / "asset")
+        files = everything_in(folder / "asset")
+        about = digest(content_digest(files), target), sum(file.stat().st_size for file in files.values())
+        (folder / "about.json").write_text(json.dumps(about))
+
+    folder = built(kind, digest(content, target, interpreter(target.python), own_digest()), build)
+    return Asset(folder / "asset", *json.loads((folder / "about.json").read_text()))

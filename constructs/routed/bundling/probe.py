@@ -1,0 +1,78 @@
+"""Runs as a script, in a subprocess: imports one function's registry as Lambda would, and writes down what it finds."""
+
+import ast
+import faulthandler
+import json
+import os
+import sys
+import traceback
+import warnings
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+
+class Lender:
+    """Finds, in the CDK app's environment, only those packages that Lambda or the layer will provide."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self._folders[name]]) if name in self._folders else None
+
+
+def locate(name: str, key: object) -> str:
+    """The line of a key in the plain dict called `name`."""
+    line = 1
+    for node in ast.walk(ast.parse(Path("registry.py").read_bytes())):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith(name):
+            keys = node.value.keys if isinstance(node.value, ast.Dict) else []
+            line = next(
+                (each.lineno for each in keys if isinstance(each, ast.Constant) and each.value == key), node.lineno
+            )
+    return f"registry.py:{line}"
+
+
+def read(sample: dict[str, Any] | None) -> dict[str, Any]:
+    from routed.plan.describe import describe
+    from routed.registry.errors import collecting
+    from routed.registry.module import registries_of
+
+    with collecting() as problems, warnings.catch_warnings(record=True) as warned:
+        try:
+            registries = registries_of(import_module("registry"), locate)
+        except BaseException as error:
+            return {"problems": problems, "crash": crash(error), "missing": isinstance(error, ModuleNotFoundError)}
+        manifest = describe(registries)
+    manifest.problems[:0] = problems
+    manifest.warnings.extend(str(each.message) for each in warned if " but registered with " in str(each.message))
+    if sample is None:
+        return {"manifest": manifest.dump()}
+
+    from routed.plan.samples import sample_problem
+
+    return {"sample": sample_problem(registries, **sample)}
+
+
+def crash(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame for frame in report.stack if frame.filename != __file__ and "importlib" not in frame.filename
+    ]
+    return "".join(report.format())
+
+
+def main() -> None:
+    request = json.loads(Path(sys.argv[1]).read_text())
+    faulthandler.dump_traceback_later(request["seconds"], exit=True)
+    sys.meta_path.append(Lender(request["lent"]))
+    sys.path[:0] = request["path"]
+    answer = json.dumps(read(request["sample"]), default=repr)
+    Path(request["answer"]).write_text(answer)
+    os._exit(0)  # The registry may have started threads that would keep the process alive.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The Python and platform that assets are built for, and uv, which builds for them."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from uv import find_uv_bin
+
+HOST_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Target:
+    python: str = HOST_PYTHON
+    machine: str | None = None
+    """"aarch64" or "x86_64" for Lambda; None for this computer."""
+
+    def __str__(self) -> str:
+        return f"Python {self.python} on {self.machine or 'this computer'}"
+
+    def uv_options(self) -> list[str]:
+        options = ["--python", sys.executable, "--python-version", self.python]
+        glibc = "2_17" if self.python == "3.11" else "2_34"
+        return [*options, "--python-platform", f"{self.machine}-manylinux_{glibc}"] if self.machine else options
+
+
+def uv(*arguments: str | Path, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [find_uv_bin(), "--color", "never", *arguments], cwd=cwd, capture_output=True, text=True, check=False
+    )
+
+
+@cache
+def interpreter(python: str) -> str | None:
+    """An installed interpreter of that version. None is ever downloaded."""
+    if python == HOST_PYTHON:
+        return sys.executable
+    found = uv("python", "find", "--no-project", "--no-python-downloads", f"cpython@{python}")
+    return found.stdout.strip() if found.returncode == 0 else None
+
+
+def compile_bytecode(folder: Path, deployed_at: str, python: str) -> None:
+    """Unchecked-hash files, since CDK dates every file 1980 and Lambda cannot write new ones."""
+    if executable := interpreter(python):
+        options = ["-qq", "-f", "--invalidation-mode", "unchecked-hash", "-s", str(folder), "-p", deployed_at]
+        kept = {name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ}
+        # A file that does not compile, such as a template in some dependency, ships as it is.
+        subprocess.run(
+            [executable, "-S", "-P", "-B", "-m", "compileall", *options, folder],
+            env=kept | {"PYTHONHASHSEED": "0"},
+            capture_output=True,
+            check=False,
+        )

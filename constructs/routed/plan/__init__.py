@@ -1,0 +1,1 @@
+"""What a registry means: its settings and its mistakes. The construct, the harness and the command share it."""

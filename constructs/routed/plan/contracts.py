@@ -1,0 +1,113 @@
+"""Finds the mistakes that show only between functions."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import combinations, product
+
+from routed.plan.consumer import Consumer, overlap
+from routed.plan.function import FunctionPlan
+from routed.plan.schemas import mismatches
+from routed.registry.errors import nearest
+from routed.registry.manifest import Publication, RouteInfo
+from routed.registry.sources import Event, Source
+from routed.runtime.keys import KEY
+
+Locate = Callable[[FunctionPlan, Source], Hashable]
+"""Gives equal values for the declarations that stand for one resource."""
+
+
+@dataclass
+class Channel:
+    """One resource, with all who read and write it."""
+
+    consumers: list[Consumer] = field(default_factory=list)
+    publishers: list[tuple[str, Publication]] = field(default_factory=list)
+
+
+def by_name(plan: FunctionPlan, source: Source) -> Hashable:
+    """Where resources are the same if their names are, as within one stack."""
+    return source.kind, source.resource, plan.name if source.private and not isinstance(source, Event) else None
+
+
+def channels(plans: Iterable[FunctionPlan], locate: Locate) -> dict[Hashable, Channel]:
+    found: dict[Hashable, Channel] = {}
+    for plan in plans:
+        for consumer in plan.consumers.values():
+            for place in dict.fromkeys(locate(plan, route.source) for route in consumer.routes if route.source):
+                found.setdefault(place, Channel()).consumers.append(consumer)
+        for publication in plan.publications:
+            found.setdefault(locate(plan, publication.source), Channel()).publishers.append((plan.name, publication))
+    return found
+
+
+def disagreement(source: Source, where: str, first: Source, first_where: str) -> str | None:
+    """How two declarations of one name differ in what shapes the resource."""
+    if source.kind != first.kind:
+        return f'{where}: {source.label}: "{source.resource}" is also a {first.kind} at {first_where}. Rename one.'
+    for option in source.shaping:
+        if getattr(source, option) != getattr(first, option):
+            return (
+                f"{where}: {source.label}: {option}={getattr(source, option)!r} here, but "
+                f"{getattr(first, option)!r} at {first_where}. It is one {source.kind}, so give both the same value."
+            )
+    return None
+
+
+def channel_problems(channel: Channel) -> Iterator[str]:
+    for one, other in combinations(channel.consumers, 2):
+        prefix = f"{other.where}: {other.source.label} of {other.function}: "
+        if one.source.kind == "queue":
+            yield (
+                f"{prefix}{one.function} consumes it too, at {one.where}, so each would take a share of the "
+                "other's messages. Keep one consumer, or use a Topic."
+            )
+        for mine, theirs in product(other.blob_filters(), one.blob_filters()) if one.source.kind == "blob" else ():
+            if mine[0] == theirs[0] and overlap(mine[1:], theirs[1:]):
+                yield (
+                    f'{prefix}"{mine[1]}*{mine[2]}" overlaps "{theirs[1]}*{theirs[2]}" of {one.function} at '
+                    f"{one.where}, which S3 refuses. Separate the prefixes, or handle both in one function."
+                )
+    for (function, publication), consumer in product(channel.publishers, channel.consumers):
+        yield from _delivery_problems(function, publication, consumer)
+
+
+def unread(channel: Channel) -> Iterator[Publication]:
+    """What is published here that no consumer would get."""
+    for _, publication in channel.publishers:
+        is_event = isinstance(publication.source, Event)
+        if not any(receiver(publication, consumer) or not is_event for consumer in channel.consumers):
+            yield publication
+
+
+def receiver(publication: Publication, consumer: Consumer) -> RouteInfo | None:
+    """The route that a publication reaches."""
+    if isinstance(event := publication.source, Event):
+        return next(
+            (route for each, route in consumer.declarations(Event) if each.slot(None) == event.slot(None)), None
+        )
+    key = publication.key or getattr(consumer.source, "default_key", None)
+    return None if consumer.ignores(key) else consumer.route_for(key)
+
+
+def _delivery_problems(function: str, publication: Publication, consumer: Consumer) -> Iterator[str]:
+    source, key = publication.source, publication.key
+    prefix = f"{publication.where}: {source.label}: {function} publishes " + (f'"{key}"' if key else "with no key")
+    if key is None and (not publication.schema or KEY in publication.schema.get("properties", {})):
+        return  # Each payload carries its own key.
+    if route := receiver(publication, consumer):
+        riders = (KEY,) if source.kind == "stream" else ()
+        if publication.schema and route.schema and (found := mismatches(publication.schema, route.schema, riders)):
+            yield (
+                f"{prefix} as {publication.model}, which {route.model} of {consumer.function} at {route.where} "
+                f"would reject: {'; '.join(found[:5])}. Change one of the models, or share one."
+            )
+        return
+    shared = source.kind != "queue"
+    discards = shared and key and getattr(consumer.source, "on_unknown", None) == "discard"
+    if not (isinstance(source, Event) or consumer.ignores(key) or discards):
+        keys = [route.key for route in consumer.routes if route.key]
+        fix = f'Register it there, or give that source ignore=["{key}"].' if key else "Give it a key."
+        yield (
+            f"{prefix}, for which {consumer.function} at {consumer.where} has no route, so each message would be "
+            f"dead-lettered.{nearest(key, keys) if key else ''} {fix}"
+        )
