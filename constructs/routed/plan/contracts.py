@@ -12,7 +12,7 @@ from routed.registry.manifest import Publication, RouteInfo
 from routed.registry.sources import Event, Source
 from routed.runtime.keys import KEY
 
-Locate = Callable[[FunctionPlan, Source], Hashable]
+Locate = Callable[[Source], Hashable]
 """Gives equal values for the declarations that stand for one resource."""
 
 
@@ -24,19 +24,14 @@ class Channel:
     publishers: list[tuple[str, Publication]] = field(default_factory=list)
 
 
-def by_name(plan: FunctionPlan, source: Source) -> Hashable:
-    """Where resources are the same if their names are, as within one stack."""
-    return source.kind, source.resource, plan.name if source.private and not isinstance(source, Event) else None
-
-
-def channels(plans: Iterable[FunctionPlan], locate: Locate) -> dict[Hashable, Channel]:
+def channels(functions: Iterable[tuple[FunctionPlan, Locate]]) -> dict[Hashable, Channel]:
     found: dict[Hashable, Channel] = {}
-    for plan in plans:
+    for plan, locate in functions:
         for consumer in plan.consumers.values():
-            for place in dict.fromkeys(locate(plan, route.source) for route in consumer.routes if route.source):
+            for place in dict.fromkeys(locate(route.source) for route in consumer.routes if route.source):
                 found.setdefault(place, Channel()).consumers.append(consumer)
         for publication in plan.publications:
-            found.setdefault(locate(plan, publication.source), Channel()).publishers.append((plan.name, publication))
+            found.setdefault(locate(publication.source), Channel()).publishers.append((plan.name, publication))
     return found
 
 

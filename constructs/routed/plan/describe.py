@@ -64,7 +64,7 @@ def _tick_problem(route: Route) -> str | None:
         return "its detail cannot be written as JSON. Use plain values or a pydantic model"
     try:
         event = tick(route.key or "", detail, "0", "2030-01-01T00:00:00Z")
-        Reader(route).read(Document(event if detail is None else detail))
+        Reader(route.event_model, route.adapter).read(Document(event if detail is None else detail))
     except Reject as rejected:
         given = "its detail" if detail is not None else "a tick's id, source, detail-type, time and detail"
         return f"the model would reject {given} on every run ({rejected.reason}). Give a detail= that fits"

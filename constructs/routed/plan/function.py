@@ -33,6 +33,10 @@ class FunctionPlan:
     def idempotent(self) -> bool:
         return any(route.idempotent for route in self.routes)
 
+    @property
+    def scheduled(self) -> bool:
+        return any(isinstance(consumer.source, Schedule) for consumer in self.consumers.values())
+
     def declarations(self) -> list[tuple[Source, str]]:
         """Every declaration, consumed or published to, and where it stands."""
         return _declarations(self.routes, self.publications)

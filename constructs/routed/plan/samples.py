@@ -12,7 +12,8 @@ from routed.runtime.payloads import Reader
 def sample_problem(registries: Iterable[EventRegistry], source: str, key: str | None, body: str) -> str | None:
     """`key` is that of the route, so None for the one that takes every other key."""
     routes = (route for registry in registries for route in registry.routes)
-    reader = Reader(next(each for each in routes if ((each.source or DEFAULT_QUEUE).name, each.key) == (source, key)))
+    route = next(each for each in routes if ((each.source or DEFAULT_QUEUE).name, each.key) == (source, key))
+    reader = Reader(route.event_model, route.adapter)
     if reader.raw:
         return None
     try:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-_PACKAGE = __name__.partition(".")[0]
+_NOT_THE_USERS = ("routed", "jsii")
 _collected: list[str] | None = None
 
 
@@ -26,9 +26,9 @@ class PublishError(RoutedError, RuntimeError):
 
 
 def caller() -> str:
-    """`file:line` of the nearest frame outside this package."""
+    """`file:line` of the nearest frame in the user's code."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame = frame.f_back
     return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"  # noqa: PTH109
 

@@ -53,7 +53,7 @@ class Bound:
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.route)
+        return Reader(self.route.event_model, self.route.adapter)
 
     @cached_property
     def call(self) -> Call:

@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from routed.registry.delivery import Reject
-from routed.registry.routes import Route
 from routed.runtime.decoding import Document
 from routed.runtime.keys import RIDERS
 
@@ -16,13 +15,12 @@ _NOT_SCHEMA = {"metadata", "serialization", "default", "expected"}
 
 
 class Reader:
-    def __init__(self, route: Route) -> None:
-        self.raw = route.event_model if route.event_model in (str, bytes) else None
-        self.adapter = route.adapter
+    def __init__(self, model: Any, adapter: TypeAdapter[Any] | None) -> None:
+        self.raw = model if model in (str, bytes) else None
+        self.adapter = adapter
         nodes = list(_nodes(self.adapter.core_schema)) if self.adapter else []
         self.has_decimal = any(node.get("type") == "decimal" for node in nodes)
         self.takes_list = self.adapter is not None and _is_sequence(self.adapter.core_schema, nodes)
-        model = route.event_model
         self.is_object = isinstance(model, type) and issubclass(model, BaseModel) and not model.__pydantic_root_model__
         self._strict = any(node.get("strict") is True for node in nodes)
         self._names = {name for node in nodes for name in _field_names(node)}

@@ -144,7 +144,7 @@ def _with_fields(body: str | bytes, fields: Mapping[str, str]) -> str | bytes:
     if not fields:
         return body
     try:
-        value = json.loads(body)
+        value = json.loads(body.removeprefix("\ufeff") if isinstance(body, str) else body)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):

@@ -1,0 +1,59 @@
+"""The function's rights, gathered so that resources with the same actions share one statement."""
+
+from typing import Any
+
+from aws_cdk import Aws
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from constructs import Construct
+
+MAX_POLICY_CHARACTERS = 10_240
+_LONGEST_ARN = 130
+
+
+class Access:
+    def __init__(self) -> None:
+        self._grants: dict[tuple[tuple[str, ...], bool], list[str]] = {}
+        self._keys: dict[kms.IKey, set[str]] = {}
+        self.object_arns: list[str] = []
+        """The resources that end in a wildcard."""
+
+    def allow(self, arn: str, *actions: str, own_account_only: bool = False) -> None:
+        resources = self._grants.setdefault((actions, own_account_only), [])
+        if arn not in resources:
+            resources.append(arn)
+
+    def allow_objects(self, arn: str, *actions: str, own_account_only: bool = False) -> None:
+        self.allow(arn, *actions, own_account_only=own_account_only)
+        self.object_arns.append(arn)
+
+    def allow_key(self, key: kms.IKey | None, *, write: bool = False) -> None:
+        if key is not None:
+            self._keys.setdefault(key, set()).update(["kms:Decrypt", *["kms:GenerateDataKey"] * write])
+
+    def size(self) -> int:
+        """An estimate, since the names are CloudFormation's."""
+        return sum(
+            60 + len(",  ".join(actions)) + _LONGEST_ARN * len(arns) for (actions, _), arns in self._grants.items()
+        )
+
+    def attach(self, scope: Construct, role: iam.IRole) -> iam.Policy:
+        """A policy of its own, in this stack, so that a role from another stack makes no cycle."""
+        own_account: dict[str, Any] = {"StringEquals": {"s3:ResourceAccount": Aws.ACCOUNT_ID}}
+        statements = [
+            iam.PolicyStatement(actions=list(actions), resources=arns, conditions=own_account if restricted else None)
+            for (actions, restricted), arns in sorted(self._grants.items())
+        ]
+        policy = iam.Policy(scope, "Policy", statements=statements, roles=[role])
+        for key, actions in self._keys.items():
+            policy.add_statements(key_statement(key, sorted(actions)))
+        return policy
+
+
+def key_statement(key: kms.IKey, actions: list[str]) -> iam.PolicyStatement:
+    if not hasattr(key, "alias_name"):
+        return iam.PolicyStatement(actions=actions, resources=[key.key_arn])
+    # An alias's ARN grants nothing on its key.
+    by_alias = {"ForAnyValue:StringEquals": {"kms:ResourceAliases": key.alias_name}}
+    keys = f"arn:{Aws.PARTITION}:kms:{key.env.region}:{key.env.account}:key/*"
+    return iam.PolicyStatement(actions=actions, resources=[keys], conditions=by_alias)

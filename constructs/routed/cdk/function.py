@@ -1,0 +1,206 @@
+"""RoutedFunction: a Lambda function, and everything that its registry implies."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jsii
+from aws_cdk import Duration, RemovalPolicy, Stack
+from aws_cdk import aws_cloudwatch as cloudwatch
+from aws_cdk import aws_dynamodb as dynamodb
+from aws_cdk import aws_ec2 as ec2
+from aws_cdk import aws_events as events
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kinesis as kinesis
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_logs as logs
+from aws_cdk import aws_s3 as s3
+from aws_cdk import aws_scheduler as scheduler
+from aws_cdk import aws_sns as sns
+from aws_cdk import aws_sqs as sqs
+from constructs import Construct
+
+from routed.cdk import nag
+from routed.cdk.alarms import Alarms
+from routed.cdk.dashboard import build_dashboard
+from routed.cdk.idempotency import idempotency_table
+from routed.cdk.limits import prop_problems, size_problems
+from routed.cdk.packaging import Folder, Package
+from routed.cdk.resolution import Resolution, key_problems
+from routed.cdk.shared import Shared
+from routed.cdk.site import Site, is_known
+from routed.cdk.sources import kind_of
+from routed.plan.consumer import DEFAULT_TIMEOUT
+from routed.plan.description import Described
+from routed.plan.errors import SynthError
+from routed.plan.function import Schedules, plan_function
+from routed.registry.errors import caller
+from routed.runtime.wiring import VARIABLE, Wiring, destination_id
+
+HANDLER = "routed.runtime.entry.handler"
+_LONGEST_TIMEOUT = 900
+
+
+@jsii.implements(iam.IGrantable, ec2.IConnectable)
+class RoutedFunction(Construct):
+    """A function whose queues, streams, schedules and alarms come from the registry in `entry`.
+
+    :param entry: The folder that holds `registry.py`.
+    :param include: Folders or files to ship too, each importable by its last name.
+    :param sources: Existing resources, by the name that the registry gives them. Others are created.
+    :param schedules: Expressions by key, which set or override the registry's. None turns a schedule off.
+    :param runtime: Python 3.14 if omitted.
+    :param architecture: ARM_64 if omitted.
+    :param timeout: 30 seconds if omitted.
+    :param removal_policy: For the logs, and for whatever holds messages.
+    :param encryption_key: A customer key for all that holds messages. Omitted, AWS's own keys encrypt them.
+    :param alarm_topic: Where alarms go. Omitted, they show only in CloudWatch.
+    :param alarms: False creates none.
+    :param metrics: Whether to emit the count and duration of each route.
+    :param dashboard: Whether to create one.
+    :param function_props: The other props of `aws_lambda.Function`, such as `vpc` or `tracing`.
+    """
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        *,
+        entry: Folder,
+        include: Iterable[Folder] = (),
+        sources: Mapping[str, object] | None = None,
+        schedules: Schedules | None = None,
+        runtime: lambda_.Runtime | None = None,
+        architecture: lambda_.Architecture | None = None,
+        timeout: Duration | None = None,
+        memory_size: int = 512,
+        environment: Mapping[str, str] | None = None,
+        removal_policy: RemovalPolicy = RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE,
+        encryption_key: kms.IKey | None = None,
+        alarm_topic: sns.ITopic | None = None,
+        alarms: bool = True,
+        metrics: bool = False,
+        dashboard: bool = False,
+        role: iam.IRole | None = None,
+        layers: Sequence[lambda_.ILayerVersion] | None = None,
+        log_group: logs.ILogGroup | None = None,
+        **function_props: Any,
+    ) -> None:
+        super().__init__(scope, id)
+        self.queues: dict[str, sqs.IQueue] = {}
+        self.dead_letter_queues: dict[str, sqs.IQueue] = {}
+        self.streams: dict[str, kinesis.IStream] = {}
+        self.topics: dict[str, sns.ITopic] = {}
+        self.buses: dict[str, events.IEventBus] = {}
+        self.buckets: dict[str, s3.IBucket] = {}
+        self.tables: dict[str, dynamodb.ITable] = {}
+        self.failure_buckets: dict[str, s3.IBucket] = {}
+        self.mappings: dict[str, lambda_.EventSourceMapping] = {}
+        self.rules: dict[tuple[str, str], events.Rule] = {}
+        self.schedules: dict[str, scheduler.CfnSchedule] = {}
+
+        stack, where = Stack.of(self), caller()
+        timeout = timeout or Duration.seconds(DEFAULT_TIMEOUT)
+        seconds = _LONGEST_TIMEOUT if timeout.is_unresolved() else int(timeout.to_seconds())
+        platform = runtime or lambda_.Runtime.PYTHON_3_14, architecture or lambda_.Architecture.ARM_64
+        package = Package(self, entry, include, environment or {}, *platform, where)
+        manifest = package.manifest(has_layers=bool(layers))
+        name = self.node.path.removeprefix(f"{stack.node.path}/")
+        plan = plan_function(name, manifest, where=where, schedules=schedules, timeout=seconds, is_token=_is_token)
+        resolution = Resolution(stack, plan, sources or {}, encryption_key, where)
+        props = {"logging_format": lambda_.LoggingFormat.JSON, "memory_size": memory_size, **function_props}
+        if problems := [
+            *plan.problems,
+            *resolution.problems(),
+            *key_problems(plan, encryption_key),
+            *(f"{where}: {problem}" for problem in prop_problems(plan, seconds, removal_policy, props)),
+        ]:
+            raise SynthError(*dict.fromkeys(problems))
+
+        code, self.layer = package.build(plan.idempotent)
+        self.role = role or _own_role(self, in_vpc=props.get("vpc") is not None)
+        self.log_group = log_group or logs.LogGroup(
+            self, "Logs", retention=logs.RetentionDays.THREE_MONTHS, removal_policy=removal_policy
+        )
+        self.function = lambda_.Function(
+            self,
+            "Function",
+            code=code,
+            handler=HANDLER,
+            runtime=package.runtime,
+            architecture=package.architecture,
+            timeout=timeout,
+            environment=environment,
+            role=self.role,
+            layers=[*(layers or ()), self.layer],  # Last, so that no other layer's pydantic overwrites ours.
+            log_group=self.log_group,
+            **props,
+        )
+        if runtime is None:
+            nag.acknowledge(self.function, nag.PINNED_RUNTIME)
+
+        watch = Alarms(self, plan, self.function.function_name, alarm_topic, alarms)
+        self.alarms: dict[str, cloudwatch.Alarm] = watch.by_name
+        site = Site(self, stack, Shared.of(stack), plan, self.function, watch, encryption_key, removal_policy)
+        for warning in manifest.warnings:
+            site.warn("model-mismatch", warning)
+        resolution.resolve(site)
+        self.idempotency_table = idempotency_table(site) if plan.idempotent else None
+        self._wire(site, metrics, where)
+        self.dashboard = build_dashboard(site, metrics) if dashboard else None
+
+        identities = {name: resource.identity for name, resource in site.resources.items()}
+        folders = str(package.code.entry), [*map(str, package.include)]
+        site.shared.functions.append(Described(stack.stack_name, plan, *folders, package.environment, identities))
+
+    @property
+    def grant_principal(self) -> iam.IPrincipal:
+        return self.function.grant_principal
+
+    @property
+    def connections(self) -> ec2.Connections:
+        """Of a function in a VPC."""
+        return self.function.connections
+
+    def _wire(self, site: Site, metrics: bool, where: str) -> None:
+        site.access.allow(self.log_group.log_group_arn, "logs:CreateLogStream", "logs:PutLogEvents")
+        for consumer in site.plan.consumers.values():
+            kind_of(consumer.source.kind).consume(site, consumer)
+        site.alarms.for_function()
+
+        published = {destination_id(each.source): site.resource(each.source) for each in site.plan.publications}
+        for resource in published.values():
+            kind_of(resource.source.kind).allow_sending(site, resource.construct)
+            for trigger in site.triggers:
+                trigger.node.add_dependency(resource.listeners)
+        wiring = Wiring(
+            sources=site.polled,
+            buckets={name: bucket.bucket_name for name, bucket in self.failure_buckets.items()},
+            destinations={name: resource.arn for name, resource in published.items()},
+            table=self.idempotency_table.table_name if self.idempotency_table else None,
+            metrics=metrics,
+        )
+        self.function.add_environment(VARIABLE, wiring.dumps())
+        policy = site.access.attach(self, self.role)
+        self.function.node.add_dependency(policy)
+
+        def late() -> Iterator[str]:
+            for arn in site.access.object_arns:  # Only now does a reference to another stack have its final form.
+                nag.acknowledge(policy, nag.object_keys(site.stack.resolve(arn)))
+            yield from size_problems(site, where)
+
+        site.shared.late_checks.append(late)
+
+
+def _is_token(value: object) -> bool:
+    return isinstance(value, str) and not is_known(value)
+
+
+def _own_role(scope: Construct, in_vpc: bool) -> iam.Role:
+    managed = ["service-role/AWSLambdaVPCAccessExecutionRole"] if in_vpc else []
+    return iam.Role(
+        scope,
+        "Role",
+        assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"),
+        managed_policies=[*map(iam.ManagedPolicy.from_aws_managed_policy_name, managed)],
+    )

@@ -1,0 +1,80 @@
+"""Checks of the construct's own props, and of limits that CDK does not check."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from aws_cdk import RemovalPolicy
+
+from routed.cdk.access import MAX_POLICY_CHARACTERS
+from routed.cdk.shared import KEEPING
+from routed.cdk.site import Site, is_known
+from routed.plan.function import FunctionPlan
+from routed.runtime.wiring import VARIABLE
+
+MAX_ENVIRONMENT_BYTES = 4096
+_TOKEN_BYTES = 80
+"""What a deploy-time value is taken to need: the longest name of a queue."""
+_ARN_BYTES = 50
+_NOT_TAKEN = {
+    "code": "the code comes from entry=",
+    "handler": "the handler is the dispatcher",
+    "events": "declare the source in the registry, and pass the resource in sources=",
+    "log_retention": "pass a log_group= with that retention",
+}
+_SET_BY_SCHEDULES = ("on_failure", "on_success", "retry_attempts", "max_event_age")
+
+
+def prop_problems(
+    plan: FunctionPlan, timeout: int, removal_policy: RemovalPolicy, props: Mapping[str, Any]
+) -> Iterator[str]:
+    yield from (f"{name}= is not taken: {fix}." for name, fix in _NOT_TAKEN.items() if name in props)
+    for name in (name for name in _SET_BY_SCHEDULES if plan.scheduled and props.get(name) is not None):
+        yield f"{name}= would replace the schedules' retries and failure queue. Use Schedule(max_attempts=)."
+    if not 1 <= timeout <= 900:
+        yield f"timeout is {timeout} s, and Lambda takes 1 to 900."
+    if removal_policy not in KEEPING:
+        yield f"removal_policy={removal_policy.name} is not one that queues take. Use RETAIN or DESTROY."
+    memory = props["memory_size"]
+    if is_known(memory) and not 128 <= memory <= 10_240:
+        yield f"memory_size={memory} must be from 128 to 10,240."
+    reserved = props.get("reserved_concurrent_executions")
+    wanted = sum(consumer.option("max_concurrency") or 0 for consumer in plan.consumers.values())
+    if reserved and is_known(reserved) and wanted > reserved:
+        yield (
+            f"reserved_concurrent_executions={reserved} is under the sum of the queues' max_concurrency, {wanted}, so "
+            "throttling would use up messages' attempts. Raise the one or lower the others."
+        )
+
+
+def size_problems(site: Site, where: str) -> Iterator[str]:
+    """Run late, to count the variables that are added after construction."""
+    settings: Any = site.function.node.default_child
+    variables = site.stack.resolve(settings.environment)["variables"]
+    size = len(
+        json.dumps(
+            {name: _filled(value) for name, value in variables.items()}, separators=(",", ":"), ensure_ascii=False
+        )
+        .replace('\\"', '"')
+        .encode()
+    )
+    size += _ARN_BYTES * len(re.findall(r'"\w+:[^"]+":"x{80}"', _filled(variables[VARIABLE])))
+    if size > MAX_ENVIRONMENT_BYTES:
+        yield (
+            f"{where}: the environment of {site.plan.name} needs about {size:,} bytes with the names of its "
+            f"{len(site.plan.consumers)} sources, and Lambda allows 4 KB ({MAX_ENVIRONMENT_BYTES:,}). Split the "
+            "function, or move settings out of environment=."
+        )
+    if (size := site.access.size()) > MAX_POLICY_CHARACTERS:
+        yield (
+            f"{where}: the policy of {site.plan.name} needs about {size:,} characters, and IAM allows a role "
+            f"{MAX_POLICY_CHARACTERS:,}. Split the function."
+        )
+
+
+def _filled(value: Any) -> str:
+    match value:
+        case {"Fn::Join": [separator, list(parts)]}:
+            return str(separator).join(map(_filled, parts))
+    return value if isinstance(value, str) else "x" * _TOKEN_BYTES

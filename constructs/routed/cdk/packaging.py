@@ -1,0 +1,100 @@
+"""Reads a function's folder, and turns it into Lambda code and a shared layer."""
+
+import platform
+from collections.abc import Iterable, Mapping
+from os import PathLike
+
+from aws_cdk import Annotations, Stack
+from aws_cdk import aws_lambda as lambda_
+from constructs import Construct
+
+from routed.bundling.assets import Asset, function_asset, layer_asset, stand_in_asset
+from routed.bundling.cache import digest
+from routed.bundling.files import absolute, collect
+from routed.bundling.reader import PLACEHOLDER, Reader
+from routed.bundling.requirements import requirements_of
+from routed.bundling.target import HOST_PYTHON, Target, interpreter
+from routed.cdk.shared import Shared
+from routed.cdk.site import is_known
+from routed.plan.description import LOCAL_CONTEXT
+from routed.plan.errors import SynthError
+from routed.registry.manifest import Manifest
+
+MAX_UNZIPPED_BYTES = 250 * 1024 * 1024
+Folder = str | PathLike[str]
+
+
+class Package:
+    def __init__(
+        self,
+        scope: Construct,
+        entry: Folder,
+        include: Iterable[Folder],
+        environment: Mapping[str, str],
+        runtime: lambda_.Runtime,
+        architecture: lambda_.Architecture,
+        where: str,
+    ) -> None:
+        self._scope, self._stack, self._where = scope, Stack.of(scope), where
+        self.include = [*map(absolute, [include] if isinstance(include, str | PathLike) else include)]
+        self.code = collect(absolute(entry), self.include, where)
+        self.environment = {name: value if is_known(value) else PLACEHOLDER for name, value in environment.items()}
+        self._requirements = requirements_of(self.code.entry)
+        self._bundles = self._stack.bundling_required
+        if scope.node.try_get_context(LOCAL_CONTEXT) in (True, "true"):
+            self._target = Target()
+            self.runtime = lambda_.Runtime(f"python{HOST_PYTHON}", lambda_.RuntimeFamily.PYTHON)
+            is_arm = platform.machine().lower() in ("aarch64", "arm64")
+            self.architecture = lambda_.Architecture.ARM_64 if is_arm else lambda_.Architecture.X86_64
+        else:
+            self._target = Target(self._python(runtime.name), "aarch64" if architecture.name == "arm64" else "x86_64")
+            self.runtime, self.architecture = runtime, architecture
+
+    def manifest(self, has_layers: bool) -> Manifest:
+        region = self._stack.region
+        known = {"region": region} if is_known(region) else {}
+        reader = Reader(self.code, self._requirements, self.environment, has_layers=has_layers, **known)
+        return reader.manifest(install=self._bundles)
+
+    def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion]:
+        requirements = self._requirements.with_idempotency() if idempotent else self._requirements
+        shared, target = Shared.of(self._stack), self._target
+        key = requirements.declared, requirements.located, requirements.ours, target
+        code = function_asset(self.code, target) if self._bundles else stand_in_asset()
+        if key not in shared.layers:
+            asset = layer_asset(requirements, target) if self._bundles else stand_in_asset()
+            if self._bundles and interpreter(target.python) is None:
+                Annotations.of(shared).add_warning_v2(
+                    "routed:no-bytecode",
+                    f"Python {target.python} is not installed, so the functions ship without bytecode and start about "
+                    f"three times slower. Run `uv python install {target.python}`.",
+                )
+            # From what is declared, not what is installed, so that a snapshot is the same on any machine.
+            name = f"Layer:{digest(requirements.declared, requirements.ours, target)[:8]}"
+            while shared.node.try_find_child(name):
+                name += "+"
+            layer = lambda_.LayerVersion(
+                shared,
+                name,
+                code=_code(asset),
+                compatible_runtimes=[self.runtime],
+                compatible_architectures=[self.architecture],
+            )
+            shared.layers[key] = layer, asset.size
+        layer, size = shared.layers[key]
+        if size + code.size > MAX_UNZIPPED_BYTES:
+            raise SynthError(
+                f"{self._where}: the code is {code.size >> 20} MB and the dependencies {size >> 20} MB, over Lambda's "
+                f"{MAX_UNZIPPED_BYTES >> 20} MB in all. Remove data files or dependencies."
+            )
+        return _code(code), layer
+
+    def _python(self, runtime: str) -> str:
+        minor = runtime.removeprefix("python3.")
+        if not (minor.isdigit() and int(minor) >= 11):
+            raise SynthError(f"{self._where}: runtime={runtime} is not supported. Use Python 3.11 or later.")
+        return f"3.{minor}"
+
+
+def _code(asset: Asset) -> lambda_.Code:
+    return lambda_.Code.from_asset(str(asset.path), asset_hash=asset.digest)

@@ -1,0 +1,93 @@
+"""What the modules of each source kind build on: one function, and the places where they leave what they made."""
+
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aws_cdk import Annotations, CfnOutput, RemovalPolicy, Stack, Token
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
+from constructs import Construct, IConstruct
+
+from routed.cdk.access import Access
+from routed.cdk.alarms import Alarms
+from routed.cdk.ids import construct_id
+from routed.cdk.shared import Resource, Shared
+from routed.plan.consumer import Consumer
+from routed.plan.description import OUTPUT_DESCRIPTION
+from routed.plan.function import FunctionPlan
+from routed.registry.sources import Source
+from routed.runtime.wiring import destination_id
+
+if TYPE_CHECKING:
+    from routed.cdk.function import RoutedFunction
+
+
+@dataclass
+class Site:
+    scope: "RoutedFunction"
+    stack: Stack
+    shared: Shared
+    plan: FunctionPlan
+    function: lambda_.Function
+    alarms: Alarms
+    key: kms.IKey | None
+    removal_policy: RemovalPolicy
+    access: Access = field(default_factory=Access)
+    resources: dict[str, Resource] = field(default_factory=dict)
+    """By `destination_id`."""
+    polled: dict[str, str] = field(default_factory=dict)
+    """The `sources` of the wiring."""
+    triggers: list[Construct] = field(default_factory=list)
+    """What starts invoking the function as soon as it exists."""
+
+    def resource(self, source: Source) -> Resource:
+        return self.resources[destination_id(source)]
+
+    def warn(self, name: str, message: str) -> None:
+        Annotations.of(self.scope).add_warning_v2(f"routed:{name}", message)
+
+    def let_service_encrypt(self, service: str, account: str) -> None:
+        """By account rather than by ARN: the sender may use this key too, which would make a cycle."""
+        if self.key is None:
+            return
+        statement = iam.PolicyStatement(
+            principals=[iam.ServicePrincipal(service)],
+            actions=["kms:Decrypt", "kms:GenerateDataKey"],
+            resources=["*"],
+            conditions={"StringEquals": {"aws:SourceAccount": account}},
+        )
+        if not self.key.add_to_resource_policy(statement, True).statement_added:
+            self.warn(
+                "imported-key",
+                f"The encryption key is imported, so its policy is yours to set: {service} needs kms:Decrypt and "
+                "kms:GenerateDataKey, or it cannot deliver a single message.",
+            )
+
+    def output(self, consumer: Consumer, **addresses: Any) -> None:
+        """Tell the `routed` command where a source is deployed."""
+        source = consumer.source
+        about = {"source": source.name, "kind": source.kind, "function": self.plan.name}
+        default = {"default_key": key} if (key := getattr(source, "default_key", None)) else {}
+        value = json.dumps(about | default, separators=(",", ":")).replace("{{", "\\u007b{")[:-1]
+        value += "," + json.dumps({"lambda": self.function.function_name, **addresses}, separators=(",", ":"))[1:]
+        CfnOutput(self.scope, construct_id("Source", source.name), value=value, description=OUTPUT_DESCRIPTION)
+
+
+def keep(holder: Any, policy: RemovalPolicy) -> None:
+    """Apply a removal policy to something that holds messages, with its resource policy and its dead-letter queue."""
+    holder.apply_removal_policy(policy)
+    resource_policy: Any = holder.node.try_find_child("Policy")
+    if resource_policy is not None:
+        resource_policy.node.default_child.apply_removal_policy(policy)
+    if dead_letters := getattr(holder, "dead_letter_queue", None):
+        keep(dead_letters.queue, policy)
+
+
+def policy_of(holder: IConstruct) -> IConstruct:
+    return holder.node.find_child("Policy")
+
+
+def is_known(value: object) -> bool:
+    return not Token.is_unresolved(value)

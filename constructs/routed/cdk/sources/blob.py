@@ -1,0 +1,99 @@
+"""Blob: a bucket, its notifications and a buffer queue."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote_plus
+
+import jsii
+from aws_cdk import FeatureFlags
+from aws_cdk import aws_s3 as s3
+from aws_cdk import aws_sqs as sqs
+from constructs import Construct
+
+from routed.cdk import nag, queues
+from routed.cdk.ids import construct_id
+from routed.cdk.shared import Resource
+from routed.cdk.site import Site, policy_of
+from routed.cdk.sources import Kind
+from routed.cdk.streams import new_bucket
+from routed.plan.consumer import Consumer
+from routed.registry.sources import Blob, Source
+
+_EVENTS = {
+    "created": [s3.EventType.OBJECT_CREATED],
+    "removed": [s3.EventType.OBJECT_REMOVED, s3.EventType.LIFECYCLE_EXPIRATION],
+}
+_MERGES_NOTIFICATIONS = "@aws-cdk/aws-s3:keepNotificationInImportedBucket"
+_CDK_HANDLER = "BucketNotificationsHandler050a0587b7544547bf325f094a3db834"
+
+
+class BlobKind(Kind):
+    interface, arn_attribute, exposed_as = "an s3.IBucket", "bucket_arn", "buckets"
+
+    def create(self, site: Site, scope: Construct, source: Source) -> s3.Bucket:
+        return new_bucket(site, scope, construct_id("Bucket", source.name))
+
+    def consume(self, site: Site, consumer: Consumer) -> None:
+        resource = site.resource(consumer.source)
+        bucket = resource.construct
+        queue, _ = queues.buffer(site, consumer, "s3.amazonaws.com", site.stack.account, resource.arn)
+        notifier = _notifier(site, resource)
+        for key, prefix, suffix in consumer.blob_filters():
+            encoded = {
+                name: quote_plus(text, safe="/") for name, text in (("prefix", prefix), ("suffix", suffix)) if text
+            }
+            filters = [s3.NotificationKeyFilter(**encoded)] if encoded else []
+            for event in _EVENTS[key]:
+                notifier.add_event_notification(event, _Destination(queue), *filters)
+        if (policy := bucket.node.try_find_child("Policy")) and not resource.supplied_id:
+            notifier.node.add_dependency(policy)  # S3 refuses two changes to a bucket at once.
+        nag.acknowledge(site.stack.node.find_child(_CDK_HANDLER).node.find_child("Role"), nag.NOTIFICATIONS_ROLE)
+
+        for blob in (each for each, route in consumer.declarations(Blob) if route.key != "removed"):
+            literal = re.split(r"[$?]", blob.prefix)[0]  # These mean something in a policy.
+            site.access.allow_objects(f"{resource.arn}/{literal}*", "s3:GetObject", "s3:GetObjectVersion")
+            site.access.allow_key(bucket.encryption_key)
+        site.shared.late_checks.append(lambda: _erasure_problems(consumer, bucket))
+        site.output(consumer, address=resource.arn, queue=queue.queue_arn)
+
+
+def _notifier(site: Site, resource: Resource) -> Any:
+    """An import by name, for which CDK merges notifications and a bucket of another stack makes no cycle.
+
+    There is one for each bucket and stack, under an id that outlasts a rename, because deleting one removes all
+    of that stack's notifications from the bucket.
+    """
+    identifier = construct_id("Notifier", resource.supplied_id or resource.source.name)
+    found = site.shared.node.try_find_child(identifier)
+    return found or s3.Bucket.from_bucket_name(site.shared, identifier, resource.construct.bucket_name)
+
+
+def _erasure_problems(consumer: Consumer, bucket: Any) -> Iterator[str]:
+    settings = bucket.node.default_child
+    if not isinstance(settings, s3.CfnBucket):
+        return
+    manages = bucket.node.try_find_child("Notifications") and not FeatureFlags.of(bucket).is_enabled(
+        _MERGES_NOTIFICATIONS
+    )
+    if manages or settings.notification_configuration:
+        yield (
+            f"{consumer.where}: {consumer.source.label}: {bucket.node.path} manages its own notifications, and each "
+            f'update of them would erase this function\'s. Set the context flag "{_MERGES_NOTIFICATIONS}" to true, '
+            "with no inline configuration, or remove them."
+        )
+
+
+@jsii.implements(s3.IBucketNotificationDestination)
+class _Destination:
+    """CDK's SqsDestination names the bucket in the key's policy, a cycle when the bucket uses that key too."""
+
+    def __init__(self, queue: sqs.IQueue) -> None:
+        self._queue = queue
+
+    def bind(self, scope: Construct, bucket: Any) -> s3.BucketNotificationDestinationConfig:
+        return s3.BucketNotificationDestinationConfig(
+            arn=self._queue.queue_arn,
+            type=s3.BucketNotificationDestinationType.QUEUE,
+            dependencies=[policy_of(self._queue)],
+        )

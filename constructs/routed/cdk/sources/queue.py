@@ -1,0 +1,80 @@
+"""Queue: a queue, its dead-letter queue and a mapping."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from aws_cdk import Stack
+from aws_cdk import aws_sqs as sqs
+from constructs import Construct
+
+from routed.cdk import queues
+from routed.cdk.site import Site, is_known
+from routed.cdk.sources import Kind, fifo_problems
+from routed.plan.consumer import Consumer
+from routed.registry.sources import Queue, Source
+
+_SQS_DEFAULT_VISIBILITY = 30
+
+
+class QueueKind(Kind):
+    interface, arn_attribute, exposed_as = "an sqs.IQueue", "queue_arn", "queues"
+
+    def create(self, site: Site, scope: Construct, source: Source) -> sqs.Queue:
+        assert isinstance(source, Queue)
+        return queues.queue_with_dead_letters(
+            site, scope, source.name, source.fifo, site.plan.consumers.get(source.name)
+        )
+
+    def supplied_problems(self, source: Source, resource: Any, consumer: Consumer | None) -> Iterator[str]:
+        yield from fifo_problems(source, resource, resource.queue_arn)
+        settings = resource.node.default_child
+        if consumer is None or not isinstance(settings, sqs.CfnQueue):
+            return
+        visibility = _SQS_DEFAULT_VISIBILITY if settings.visibility_timeout is None else settings.visibility_timeout
+        if is_known(visibility) and visibility < consumer.timeout:
+            yield (
+                f"the supplied queue's visibility timeout is {visibility:g} s, under the function's timeout of "
+                f"{consumer.timeout} s. Give it visibility_timeout=Duration.seconds({consumer.visibility})."
+            )
+        if not settings.redrive_policy:
+            yield (
+                "the supplied queue has no dead-letter queue, so a failing message would be retried until it "
+                "expires. Give it dead_letter_queue=sqs.DeadLetterQueue(queue=..., max_receive_count=5)."
+            )
+
+    def consume(self, site: Site, consumer: Consumer) -> None:
+        resource, label = site.resource(consumer.source), f"{consumer.where}: {consumer.source.label}"
+        queue = resource.construct
+        redrive = getattr(queue, "dead_letter_queue", None)
+        if not resource.supplied_id:
+            if resource.creator is not site.scope:
+                queues.fit(queue, consumer)
+        elif redrive is None:
+            site.warn(
+                "imported-queue",
+                f"{label}: its dead-letter queue cannot be seen from here. Check that it has one with an alarm, and "
+                "grant this function sqs:SendMessage on it so that dead letters get their reasons.",
+            )
+        else:
+            site.shared.late_checks.append(lambda: _managed_key_problems(label, queue))
+            if consumer.max_attempts not in (redrive.max_receive_count, Queue.max_attempts):
+                site.warn(
+                    "max-attempts", f"{label}: max_attempts has no effect: the queue's max_receive_count decides."
+                )
+        queues.poll(site, consumer, queue, resource.mapping_id)
+        site.output(consumer, queue=resource.arn)
+
+    def allow_sending(self, site: Site, resource: Any) -> None:
+        site.access.allow(resource.queue_arn, "sqs:SendMessage")
+        site.access.allow_key(resource.encryption_master_key, write=True)
+
+
+def _managed_key_problems(label: str, queue: sqs.IQueue) -> Iterator[str]:
+    policy = queue.node.try_find_child("Policy")
+    if queue.encryption_type == sqs.QueueEncryption.KMS_MANAGED and isinstance(policy, sqs.QueuePolicy):  # noqa: SIM102
+        if '"Service"' in json.dumps(Stack.of(queue).resolve(policy.document)):
+            yield (
+                f"{label}: an AWS service sends to the supplied queue, but cannot use the AWS-managed key "
+                "alias/aws/sqs, so nothing would arrive. Use QueueEncryption.SQS_MANAGED or a customer key."
+            )

@@ -1,0 +1,64 @@
+"""Checkpointing mappings with their failure buckets, for streams and change feeds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aws_cdk import Duration
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_s3 as s3
+from constructs import Construct
+
+from routed.cdk import nag
+from routed.cdk.ids import construct_id
+from routed.cdk.site import Site, keep
+from routed.plan.consumer import MAX_RECORD_AGE, Consumer
+
+
+def new_bucket(site: Site, scope: Construct, identifier: str) -> s3.Bucket:
+    bucket = s3.Bucket(
+        scope,
+        identifier,
+        encryption=s3.BucketEncryption.KMS if site.key else s3.BucketEncryption.S3_MANAGED,
+        encryption_key=site.key,
+        bucket_key_enabled=True if site.key else None,
+        block_public_access=s3.BlockPublicAccess.BLOCK_ALL,
+        enforce_ssl=True,
+    )
+    nag.acknowledge(bucket, nag.ACCESS_LOGS)
+    return bucket
+
+
+def read(
+    site: Site, consumer: Consumer, arn: str, *, expires_in_a_day: bool, filters: Sequence[Mapping[str, Any]] = ()
+) -> None:
+    name = consumer.source.name
+    bucket = site.scope.failure_buckets[name] = new_bucket(site, site.scope, construct_id("Failures", name))
+    keep(bucket, site.removal_policy)
+    site.access.allow(bucket.bucket_arn, "s3:ListBucket", own_account_only=True)
+    site.access.allow_objects(bucket.arn_for_objects("*"), "s3:PutObject", own_account_only=True)
+    site.access.allow_key(site.key, write=True)
+
+    mapping = site.scope.mappings[name] = lambda_.EventSourceMapping(
+        site.scope,
+        site.resource(consumer.source).mapping_id,
+        target=site.function,
+        event_source_arn=arn,
+        starting_position=lambda_.StartingPosition.TRIM_HORIZON,
+        batch_size=consumer.batch_size,
+        max_batching_window=Duration.seconds(consumer.window) if consumer.window else None,
+        report_batch_item_failures=True,
+        bisect_batch_on_error=True,
+        retry_attempts=consumer.retries,
+        max_record_age=Duration.seconds(MAX_RECORD_AGE) if expires_in_a_day else None,
+        metrics_config=lambda_.MetricsConfig(metrics=[lambda_.MetricType.EVENT_COUNT]),
+        filters=filters or None,
+    )
+    # Not on_failure=, whose grant would also let the function delete what it has stored.
+    resource = mapping.node.default_child
+    assert isinstance(resource, lambda_.CfnEventSourceMapping)
+    resource.destination_config = resource.DestinationConfigProperty(
+        on_failure=resource.OnFailureProperty(destination=bucket.bucket_arn)
+    )
+    site.triggers.append(mapping)
+    site.alarms.for_failure_bucket(consumer, mapping.event_source_mapping_id)
+    site.output(consumer, address=arn, failure_bucket=bucket.bucket_name)

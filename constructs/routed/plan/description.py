@@ -1,0 +1,42 @@
+"""A function as its CDK app built it, in the form that the app hands to the command line."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from routed.plan.function import FunctionPlan, plan_function
+from routed.registry.manifest import Manifest
+from routed.registry.sources import Source
+from routed.runtime.wiring import destination_id
+
+DESCRIBE_CONTEXT = "routed:describe"
+"""The context key that names a file for the app to write its functions to."""
+LOCAL_CONTEXT = "routed:local"
+"""The context key that builds for this computer's Python and processor, as an emulator needs."""
+OUTPUT_DESCRIPTION = "routed source"
+"""Marks the stack outputs through which the command line finds deployed sources."""
+
+
+@dataclass(frozen=True)
+class Described:
+    stack: str
+    plan: FunctionPlan
+    entry: str
+    include: list[str]
+    environment: dict[str, str]
+    identities: dict[str, str]
+    """`destination_id` to a value that is equal for one resource throughout the app."""
+
+    def locate(self, source: Source) -> Hashable:
+        return self.identities.get(destination_id(source)) or (self.stack, self.plan.name, source.name)
+
+    def dump(self) -> dict[str, Any]:
+        manifest = Manifest(self.plan.routes, self.plan.publications).dump()
+        return vars(self) | {"plan": [self.plan.name, manifest, sorted(self.plan.disabled)]}
+
+    @classmethod
+    def load(cls, data: dict[str, Any]) -> "Described":
+        name, manifest, disabled = data["plan"]
+        plan = plan_function(name, Manifest.load(manifest), where="", schedules=dict.fromkeys(disabled))
+        fields: dict[str, Any] = data | {"plan": plan}
+        return cls(**fields)
