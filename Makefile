@@ -20,7 +20,7 @@ node_modules/.package-lock.json: package-lock.json
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy constructs/routed app.py infrastructure.py demo.py bench
+	$(BIN)/mypy constructs/routed app.py demo.py bench
 	for entry in functions/*/registry.py; do \
 		MYPYPATH=$$(dirname $$entry) $(BIN)/mypy $$entry || exit 1; \
 	done

@@ -65,7 +65,10 @@ class _Installer:
     def _resolve(self) -> list[str]:
         # uv keeps the versions in its output file where it can: so the app's hold unless the function pins others.
         lock = self._write("lock.txt", _app_versions())
-        inputs: list[Path] = [self._write("ours.txt", self._requirements.ours), *filter(None, [self._requirements.file])]
+        inputs: list[Path] = [
+            self._write("ours.txt", self._requirements.ours),
+            *filter(None, [self._requirements.file]),
+        ]
         command: tuple[str | Path, ...] = (
             *("pip", "compile", "--no-header", "--no-annotate", "--emit-index-url", "--emit-find-links"),
             *("--output-file", lock, "--excludes", self._write("not.txt", ["routed-function"])),

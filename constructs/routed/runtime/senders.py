@@ -87,7 +87,7 @@ class StreamSender(Sender):
         self._after: dict[str, str] = {}
 
     def entry(self, body: str | bytes, fields: Mapping[str, str]) -> Entry:
-        data = _with_fields(body, fields)
+        data = with_fields(body, fields)
         return {"Data": data.encode() if isinstance(data, str) else data, "PartitionKey": self.group or uuid4().hex}
 
     def size(self, entry: Entry) -> int:
@@ -112,7 +112,7 @@ class EventSender(Sender):
             raise PublishError(f"{self.source.label}: EventBridge keeps no order, so it takes no group.")
         if not _text(body).lstrip().startswith("{"):
             raise PublishError(f"{self.source.label}: an event's detail must be a JSON object.")
-        detail = _with_fields(body, {name: value for name, value in fields.items() if name != KEY})
+        detail = with_fields(body, {name: value for name, value in fields.items() if name != KEY})
         about = {"Source": self.source.source, "DetailType": self.source.detail_type}
         return about | {"Detail": _text(detail), "EventBusName": self.arn}
 
@@ -139,7 +139,7 @@ def _text(body: str | bytes) -> str:
         raise PublishError("only a stream takes bytes that are not UTF-8 text") from None
 
 
-def _with_fields(body: str | bytes, fields: Mapping[str, str]) -> str | bytes:
+def with_fields(body: str | bytes, fields: Mapping[str, str]) -> str | bytes:
     """Put fields into a JSON object's text, which is otherwise left as it is, digit for digit."""
     if not fields:
         return body

@@ -35,14 +35,16 @@ class StreamTransport(Transport):
         if self._by_body(data, cursor):
             return
         kinesis = record["kinesis"]
-        if data.startswith(KPL_MAGIC) and PART not in kinesis:
-            _split(record, data)
+        split(record, data)
         identity = f"{record.get('eventID', kinesis['sequenceNumber'])}/{kinesis.get(PART, 0)}"
         attributes = {"partition_key": kinesis.get("partitionKey", "")}
         self.table.deliver(data, Message(kinesis["sequenceNumber"], identity, attributes), cursor)
 
 
-def _split(record: Any, data: bytes) -> None:
+def split(record: Any, data: bytes) -> None:
+    """Raise Aggregate if the record is one."""
+    if not data.startswith(KPL_MAGIC) or PART in record["kinesis"]:
+        return
     from routed.runtime.kpl import unpack
 
     if parts := unpack(data):

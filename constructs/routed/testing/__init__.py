@@ -1,0 +1,30 @@
+"""Tests for handlers and stacks, with no AWS account."""
+
+from typing import TYPE_CHECKING
+
+from routed._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from routed.letters import DeadLetter
+    from routed.testing.errors import DeadLettered, HarnessError
+    from routed.testing.harness import Harness
+    from routed.testing.snapshots import snapshot_app, snapshot_routes, snapshot_template
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            **dict.fromkeys(("DeadLetter", "Harness"), "harness"),
+            **dict.fromkeys(("DeadLettered", "HarnessError"), "errors"),
+            **dict.fromkeys(("snapshot_app", "snapshot_routes", "snapshot_template"), "snapshots"),
+        },
+    )
+
+__all__ = [
+    "DeadLetter",
+    "DeadLettered",
+    "Harness",
+    "HarnessError",
+    "snapshot_app",
+    "snapshot_routes",
+    "snapshot_template",
+]

@@ -1,0 +1,222 @@
+"""Plays AWS in process, on a virtual clock, around the real dispatcher."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from routed.letters import DeadLetter
+from routed.plan.consumer import DEFAULT_TIMEOUT
+from routed.plan.function import Schedules
+from routed.registry.delivery import Reject
+from routed.registry.errors import nearest, quoted
+from routed.registry.event_registry import Registry
+from routed.registry.routes import model_name
+from routed.registry.sources import Event, Schedule, Source
+from routed.runtime.decoding import parse, text_of
+from routed.runtime.failures import Failure
+from routed.runtime.keys import peek
+from routed.runtime.payloads import Reader
+from routed.testing.addressing import means, same_class, targets, unknown_source
+from routed.testing.clock import Chaos, Clock
+from routed.testing.cloud import Cloud, Poller, Published
+from routed.testing.errors import DeadLettered, HarnessError
+from routed.testing.function import Function
+from routed.testing.producers import PRODUCERS, Send
+from routed.testing.schedules import Scheduler
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+class Harness:
+    """One or more functions, each given as its folder or its registry, deployed together.
+
+    :param allow_failures: Whether a failed handler or a dead letter may pass without raising in the test.
+    :param chaos: A seed for duplicates, reordering on standard queues, and other batch boundaries.
+    :param start: The virtual time at first; UTC if it has no zone.
+    :param include: As on the construct. The folders beside a function's are importable anyway.
+    :param environment: Set while the functions are imported and while they run.
+    :param schedules: As on the construct.
+    :param timeout: The functions' own, from which the queues' visibility follows.
+    """
+
+    def __init__(
+        self,
+        *entries_or_registries: str | PathLike[str] | Registry,
+        allow_failures: bool = False,
+        chaos: int | None = None,
+        start: datetime = START,
+        include: Iterable[str | PathLike[str]] = (),
+        environment: Mapping[str, str] | None = None,
+        schedules: Schedules | None = None,
+        timeout: timedelta = timedelta(seconds=DEFAULT_TIMEOUT),
+    ) -> None:
+        self.allow_failures = allow_failures
+        self._functions: list[Function] = []
+        settings = [Path(path).absolute() for path in include], environment or {}, schedules or {}
+        for number, given in enumerate(entries_or_registries, 1):
+            entry = Path(given).resolve() if isinstance(given, str | PathLike) else given
+            name = entry.name if isinstance(entry, Path) else "function"
+            if any(name == each.name for each in self._functions):
+                name += str(number)
+            self._functions.append(Function(name, entry, *settings, int(timeout.total_seconds())))
+        self._clock = Clock(start if start.tzinfo else start.replace(tzinfo=UTC))
+        self._cloud = Cloud(self._functions, self._clock, Chaos(chaos))
+        for key in schedules or ():
+            self._schedulers(key)
+
+    @property
+    def now(self) -> datetime:
+        return self._clock.now
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Every failed attempt so far, each with its `key`, `reason` and `error`."""
+        return list(self._cloud.failures)
+
+    def send(
+        self,
+        source: str | Source,
+        *payloads: Any,
+        key: str | None = None,
+        group: str | None = None,
+        deduplication_id: str | None = None,
+    ) -> Any:
+        """Send models, plain values or raw text and bytes, and run all that is due. `Invoke` returns its response."""
+        __tracebackhide__ = True
+        send = Send(self._cloud, targets(self._functions, source), key, group, deduplication_id)
+        kind = send.found[0].source.kind
+        with self._settling():
+            results = [PRODUCERS[kind](send, payload) for payload in payloads]
+        return None if kind != "invoke" else results[0] if len(results) == 1 else results
+
+    def fire(self, key: str) -> None:
+        """Run a schedule now."""
+        __tracebackhide__ = True
+        with self._settling():
+            for scheduler in self._schedulers(key):
+                scheduler.fire(key)
+
+    def advance(self, time: timedelta) -> None:
+        """Move the clock on, firing schedules and redelivering messages as each falls due."""
+        __tracebackhide__ = True
+        if not isinstance(time, timedelta) or time < timedelta():
+            raise HarnessError(f"advance needs a timedelta of zero or more, not {time!r}.")
+        end = self._clock.seconds + time.total_seconds()
+        with self._settling() as noted:
+            while (due := self._cloud.next_due()) is not None and due <= end:
+                self._clock.seconds = max(self._clock.seconds, due)
+                self._cloud.settle()
+                if not self.allow_failures and len(self._cloud.failures) > noted:
+                    return
+            self._clock.seconds = end
+
+    def dead_letters(self, source: str | Source) -> list[DeadLetter]:
+        """One for each message or record, from every consumer of the source. A schedule's key is a source too."""
+        pollers, key = self._pollers(source)
+        return [letter for poller in pollers for letter in poller.dead_letters() if key in (None, letter.key)]
+
+    def redrive(self, source: str | Source) -> int:
+        """Try a source's dead letters again, as `routed dlq redrive` does, and return how many there were."""
+        __tracebackhide__ = True
+        with self._settling():
+            return sum(poller.redrive() for poller in self._pollers(source)[0])
+
+    def published(self, source: str | Source) -> list[Any]:
+        """What handlers have published to a source, in order, as the models that they published."""
+        declared = [(function, each.source) for function in self._functions for each in function.plan.publications]
+        chosen = [(self._cloud.arn(function, each), each) for function, each in declared if means(source, each)]
+        if not chosen:
+            known = [each for function in self._functions for each, _ in function.plan.declarations()]
+            if not any(means(source, each) for each in known):
+                raise unknown_source(source, known)
+        wanted = {(arn, each.slot(None) if isinstance(each, Event) else None) for arn, each in chosen}
+        readers: dict[int, Reader] = {}
+        return [
+            self._decode(each, readers)
+            for each in self._cloud.published
+            if (each.arn, each.key if isinstance(each.key, tuple) else None) in wanted
+        ]
+
+    def override(self, service: Any, fake: Any) -> None:
+        """Give handlers `fake` in place of what `provide` would make, in this harness only."""
+        provided = [
+            (each, known) for each in self._functions for registry in each.registries for known in registry.factories
+        ]
+        matching = [(function, known) for function, known in provided if same_class(known, service)]
+        if not matching:
+            names = sorted({model_name(known) for _, known in provided})
+            raise HarnessError(f"No registry provides {model_name(service)}. Provided: {quoted(names)}.")
+        for function, known in matching:
+            function.dispatcher.services.overrides[known] = fake
+
+    def module(self, function: str, name: str) -> ModuleType:
+        """A module as the function in the folder called `function` sees it, such as "events.order_placed"."""
+        by_name = {each.name: each for each in self._functions}
+        if function not in by_name:
+            raise HarnessError(f'There is no function "{function}".{nearest(function, by_name)}')
+        with by_name[function].modules.active():
+            return import_module(name)
+
+    @contextmanager
+    def _settling(self) -> Iterator[int]:
+        __tracebackhide__ = True
+        noted = len(self._cloud.failures)
+        try:
+            yield noted
+            self._cloud.settle()
+        finally:
+            self._cloud.rest()
+        if self.allow_failures or len(self._cloud.failures) == noted:
+            return
+        first = self._cloud.failures[noted]
+        subject = f'A message with the key "{first.key}"' if first.key else "A message"
+        hint = "If the test expects this, use allow_failures=True."
+        if first.permanent:
+            raise DeadLettered(f"{subject} was rejected: {first.reason}\n{hint}") from first.error
+        first.error.add_note(f"{subject} failed in its handler. {hint}")
+        raise first.error
+
+    def _schedulers(self, key: str) -> list[Scheduler]:
+        keys = [
+            (poller, route.key)
+            for poller in self._cloud.pollers
+            if isinstance(poller, Scheduler)
+            for registry in poller.function.registries
+            for route in registry.routes
+            if route.key and isinstance(route.source, Schedule | None)
+        ]
+        if not (found := list(dict.fromkeys(poller for poller, each in keys if each == key))):
+            raise HarnessError(f'No schedule has the key "{key}".{nearest(key, [each for _, each in keys])}')
+        return found
+
+    def _pollers(self, source: str | Source) -> tuple[list[Poller], str | None]:
+        """Those of a source; and the key, where `source` is that of a schedule."""
+        if found := [each for each in self._cloud.pollers if any(means(source, one) for one in _declared(each))]:
+            return found, None
+        with suppress(HarnessError):
+            return [*self._schedulers(str(source))], str(source)
+        targets(self._functions, source)
+        return [], None
+
+    def _decode(self, sent: Published, readers: dict[int, Reader]) -> Any:
+        key = sent.key[1] if isinstance(sent.key, tuple) else sent.key or peek(sent.body)
+        everyone = [each for registry in sent.function.registries for each in registry.publishers]
+        here = [each for each in everyone if self._cloud.arn(sent.function, each.source) == sent.arn]
+        for publisher in [each for each in here if each.key == key] or here:
+            if publisher.model in (str, bytes):
+                data = sent.body.encode() if isinstance(sent.body, str) else sent.body
+                return data if publisher.model is bytes else text_of(data)
+            if id(publisher) not in readers:
+                readers[id(publisher)] = Reader(publisher.model, publisher.adapter)
+            with suppress(Reject):
+                return readers[id(publisher)].read(parse(sent.body))
+        return parse(sent.body).value
+
+
+def _declared(poller: Poller) -> list[Source]:
+    return [poller.consumer.source, *(route.source for route in poller.consumer.routes if route.source)]
