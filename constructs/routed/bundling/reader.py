@@ -164,7 +164,7 @@ class Reader:
 def _lent() -> dict[str, str]:
     specs = filter(None, map(find_spec, (*_IN_THE_LAYER, *_IN_LAMBDA)))
     return {
-        spec.name: str(Path(spec.origin).parents[0 if spec.submodule_search_locations is None else 1])
+        spec.name: str(Path(spec.origin).parents[1 if spec.origin.endswith("__init__.py") else 0])
         for spec in specs
         if spec.origin
     }

@@ -51,7 +51,8 @@ def prop_problems(
 def size_problems(site: Site, where: str) -> Iterator[str]:
     """Run late, to count the variables that are added after construction."""
     settings: Any = site.function.node.default_child
-    variables = site.stack.resolve(settings.environment)["variables"]
+    # The typed getter turns the lazy value into an empty struct.
+    variables = site.stack.resolve(settings._cfn_properties["environment"])["variables"]
     size = len(
         json.dumps(
             {name: _filled(value) for name, value in variables.items()}, separators=(",", ":"), ensure_ascii=False

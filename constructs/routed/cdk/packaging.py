@@ -66,8 +66,8 @@ class Package:
             if self._bundles and interpreter(target.python) is None:
                 Annotations.of(shared).add_warning_v2(
                     "routed:no-bytecode",
-                    f"Python {target.python} is not installed, so the functions ship without bytecode and start about "
-                    f"three times slower. Run `uv python install {target.python}`.",
+                    f"Python {target.python} is not installed, so the functions ship without bytecode and start "
+                    f"more slowly. Run `uv python install {target.python}`.",
                 )
             # From what is declared, not what is installed, so that a snapshot is the same on any machine.
             name = f"Layer:{digest(requirements.declared, requirements.ours, target)[:8]}"

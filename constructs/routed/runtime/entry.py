@@ -18,6 +18,7 @@ if not logging.root.handlers:  # Lambda installs one; emulators do not.
         )
     )
     logging.basicConfig(level=logging.INFO, handlers=[_plain])
+    logging.getLogger("botocore").setLevel(logging.WARNING)
 
 handler = Dispatcher(
     *registries_of(import_module("registry")),

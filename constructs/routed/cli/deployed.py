@@ -1,0 +1,141 @@
+"""A deployed stack's sources, found through the outputs that the construct adds."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from routed.cli.output import MISUSED, CommandError
+from routed.plan.description import OUTPUT_DESCRIPTION
+from routed.registry.errors import nearest, quoted
+from routed.runtime.wiring import queue_url, region_of
+
+_LONGEST_INVOCATION = 910
+
+
+@dataclass(frozen=True)
+class DeployedSource:
+    source: str
+    kind: str
+    function: str
+    lambda_name: str
+    default_key: str | None = None
+    address: str | None = None
+    """The ARN that producers send to, where that is not the queue."""
+    buses: dict[str, str] = field(default_factory=dict)
+    queue: str | None = None
+    failure_bucket: str | None = None
+    failure_queue: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.function}/{self.source}"
+
+
+def sources_in(stack: Any) -> list[DeployedSource]:
+    found = []
+    for output in (each for each in stack.get("Outputs", ()) if each.get("Description") == OUTPUT_DESCRIPTION):
+        about = json.loads(output["OutputValue"])
+        known = {name: value for name, value in about.items() if name in DeployedSource.__dataclass_fields__}
+        found.append(DeployedSource(**known, lambda_name=about["lambda"]))
+    return found
+
+
+class Deployment:
+    def __init__(self, stack: str | None, profile: str | None, region: str | None, function: str | None) -> None:
+        self._stack, self._function = stack, function
+        self._session = boto3.Session(profile_name=profile, region_name=region or _region_variable())
+        self._clients: dict[tuple[str, str | None], Any] = {}
+
+    def client(self, service: str, region: str | None = None) -> Any:
+        if (service, region) not in self._clients:
+            # A retried invocation would run the handler twice.
+            once = Config(read_timeout=_LONGEST_INVOCATION, retries={"total_max_attempts": 1}, tcp_keepalive=True)
+            config = once if service == "lambda" else Config(retries={"mode": "standard"})
+            self._clients[service, region] = self._session.client(service, region_name=region, config=config)
+        return self._clients[service, region]
+
+    def call(self, service: str, operation: str, region: str | None = None, /, **params: Any) -> Any:
+        return getattr(self.client(service, region), operation)(**params)
+
+    def sqs(self, operation: str, arn: str, **params: Any) -> Any:
+        return self.call("sqs", operation, region_of(arn), QueueUrl=queue_url(arn), **params)
+
+    def every(self, service: str, operation: str, items: str, **params: Any) -> Iterator[Any]:
+        """The items of all pages."""
+        return filter(None, self.client(service).get_paginator(operation).paginate(**params).search(f"{items}[]"))
+
+    def invoke(self, source: DeployedSource, event: bytes) -> tuple[Any, str | None]:
+        """The function's response, and its error if it failed."""
+        answer = self.call("lambda", "invoke", FunctionName=source.lambda_name, Payload=event)
+        response = json.loads(answer["Payload"].read() or "null")
+        if "FunctionError" not in answer:
+            return response, None
+        return response, f"{response.get('errorType', 'Error')}: {response.get('errorMessage')}"
+
+    @property
+    def name(self) -> str:
+        return str(self._stacks[0]["StackName"])
+
+    def resources(self, kind: str) -> list[str]:
+        """The physical ids of a type of resource, in the stack and those nested in it."""
+        return [identity for stack in self._stacks for identity in self._resources(stack, kind)]
+
+    def sources(self, name: str | None = None) -> list[DeployedSource]:
+        """A source that several functions consume is listed once for each."""
+        found = [source for stack in self._stacks for source in sources_in(stack)]
+        if not found:
+            raise CommandError(f'the stack "{self.name}" has no RoutedFunction.', MISUSED)
+        for what, wanted in (("function", self._function), ("source", name)):
+            known = sorted({getattr(each, what) for each in found})
+            if wanted is not None and wanted not in known:
+                raise CommandError(f'{self.name} has no {what} "{wanted}".{nearest(wanted, known)}', MISUSED)
+            found = [each for each in found if wanted in (None, getattr(each, what))]
+        return sorted(found, key=lambda each: (each.function, each.source))
+
+    @cached_property
+    def _stacks(self) -> list[Any]:
+        stacks = [self._describe(self._stack) if self._stack else self._only_stack()]
+        for stack in stacks:
+            stacks += map(self._describe, self._resources(stack, "AWS::CloudFormation::Stack"))
+        return stacks
+
+    def _resources(self, stack: Any, kind: str) -> list[str]:
+        every = self.every(
+            "cloudformation", "list_stack_resources", "StackResourceSummaries", StackName=stack["StackName"]
+        )
+        return [
+            each["PhysicalResourceId"]
+            for each in every
+            if each["ResourceType"] == kind and each.get("PhysicalResourceId")
+        ]
+
+    def _describe(self, name: str) -> Any:
+        try:
+            return self.call("cloudformation", "describe_stacks", StackName=name)["Stacks"][0]
+        except ClientError as error:
+            if "does not exist" not in str(error):
+                raise
+            raise CommandError(f'there is no stack "{name}" in {self._session.region_name}.', MISUSED) from None
+
+    def _only_stack(self) -> Any:
+        stacks = list(self.every("cloudformation", "describe_stacks", "Stacks"))
+        roots = {each.get("RootId") or each["StackId"] for each in stacks if sources_in(each)}
+        ours = [each for each in stacks if each["StackId"] in roots and each["StackStatus"] != "DELETE_COMPLETE"]
+        if len(ours) != 1:
+            names = quoted(each["StackName"] for each in ours)
+            raise CommandError(
+                f"name the stack with --stack. In {self._session.region_name} there are: {names}.", MISUSED
+            )
+        return ours[0]
+
+
+def _region_variable() -> str | None:
+    """The CDK and AWS command lines read AWS_REGION; boto3 does not."""
+    return os.environ.get("AWS_REGION")

@@ -1,0 +1,156 @@
+"""`routed dlq`: the same four verbs for queues, streams and schedules."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from routed.cli.bucket_store import BucketStore
+from routed.cli.deployed import DeployedSource, Deployment
+from routed.cli.output import MISUSED, CommandError, counting, inert, note, print_json, print_table, say
+from routed.cli.queue_store import QueueStore
+from routed.cli.store import Advance, Outcome, Pace, Store
+from routed.letters import DeadLetter
+from routed.registry.errors import nearest, quoted
+
+Stores = list[tuple[DeployedSource, Store]]
+
+
+@dataclass
+class Selection:
+    key: str | None = None
+    ids: tuple[str, ...] = ()
+    _met_ids: set[str] = field(default_factory=set)
+    _met_keys: set[str] = field(default_factory=set)
+
+    def __call__(self, letter: DeadLetter) -> bool:
+        self._met_keys.add(letter.key or "")
+        self._met_ids.update({letter.id} & set(self.ids))
+        return self.key in (None, letter.key) and (not self.ids or letter.id in self.ids)
+
+    def check(self) -> None:
+        """After a pass: say what was asked for and is not there."""
+        if missing := [each for each in self.ids if each not in self._met_ids]:
+            raise CommandError(f"no dead letter has the id {quoted(missing)}.")
+        if self.key and self._met_keys and self.key not in self._met_keys:
+            note(f'No dead letter has the key "{self.key}".{nearest(self.key, self._met_keys - {""})}', "yellow")
+
+
+def store_of(deployment: Deployment, source: DeployedSource) -> Store | None:
+    if source.failure_bucket:
+        return BucketStore(deployment, source, source.failure_bucket)
+    arn = source.failure_queue
+    if source.queue:
+        found = deployment.sqs("get_queue_attributes", source.queue, AttributeNames=["RedrivePolicy"])
+        arn = json.loads(found.get("Attributes", {}).get("RedrivePolicy") or "{}").get("deadLetterTargetArn")
+    return QueueStore(deployment, source, arn) if arn else None
+
+
+def list_letters(deployment: Deployment, name: str | None, selection: Selection, as_json: bool) -> None:
+    groups: dict[tuple[str, str, str | None, str], list[str]] = {}
+    for source, letter in _letters(_stores(deployment, name), selection):
+        groups.setdefault((source.function, source.source, letter.key, letter.reason), []).append(letter.id)
+    rows = sorted(groups.items(), key=lambda each: (each[0][:2], -len(each[1])))
+    if as_json:
+        names = ("function", "source", "key", "reason")
+        print_json([dict(zip(names, about, strict=True)) | {"count": len(ids), "ids": ids} for about, ids in rows])
+    elif rows:
+        cells = ((function, source, key, len(ids), reason) for (function, source, key, reason), ids in rows)
+        print_table(("Function", "Source", "Key", "Count", "Reason"), cells)
+    else:
+        say("No dead letters.")
+    selection.check()
+
+
+def show_letters(deployment: Deployment, name: str, selection: Selection, limit: int, as_json: bool) -> None:
+    with closing(_letters(_stores(deployment, name), selection)) as letters:
+        shown = [_fields(source, letter) for source, letter in islice(letters, None if selection.ids else limit)]
+    if as_json:
+        print_json(shown)
+    else:
+        for letter in shown:
+            body = letter.pop("body")
+            say("\n".join(f"{name}: {inert(value)}" for name, value in letter.items() if value), "bold")
+            say(f"{body}\n")
+        if not shown:
+            say("No dead letters.")
+    selection.check()
+
+
+def redrive_letters(deployment: Deployment, name: str, selection: Selection, rate: float | None, dry_run: bool) -> None:
+    stores, pace = _stores(deployment, name), Pace(rate)
+    if dry_run:
+        say(f"Would redrive {sum(1 for _ in _letters(stores, selection))} dead letters of {name}.")
+        return selection.check()
+    return _remove(
+        stores, "Redriving", "Redrove", selection, lambda store, count: store.redrive(selection, pace, count)
+    )
+
+
+def purge_letters(deployment: Deployment, name: str, selection: Selection, confirm: Callable[[str], bool]) -> None:
+    stores = _stores(deployment, name)
+    ids = {letter.id for _, letter in _letters(stores, selection)}
+    selection.check()
+    if not ids:
+        return say("No dead letters.")
+    behind = any(store.unseen for _, store in stores)
+    more = ", and any that match behind them in their FIFO groups," if behind else ""
+    if not confirm(f"Delete {len(ids)} dead letters{more} of {name} in {deployment.name} for good?"):
+        raise CommandError("nothing was deleted.")
+
+    def wanted(letter: DeadLetter) -> bool:
+        return selection(letter) and (behind or letter.id in ids)  # Not what arrived while the question stood.
+
+    return _remove(stores, "Deleting", "Deleted", selection, lambda store, count: store.purge(wanted, count))
+
+
+def _stores(deployment: Deployment, name: str | None) -> Stores:
+    stores = [(source, store) for source in deployment.sources(name) if (store := store_of(deployment, source))]
+    if name and not stores:
+        raise CommandError(f'"{name}" keeps no dead letters.', MISUSED)
+    return stores
+
+
+def _letters(stores: Stores, selection: Selection) -> Generator[tuple[DeployedSource, DeadLetter], None, None]:
+    for source, store in stores:
+        with counting(f"Reading {source.label}", store.count()) as advance, closing(store.letters(advance)) as letters:
+            yield from ((source, letter) for letter in letters if selection(letter))
+        if store.unseen:
+            note(_unseen(source, store), "yellow")
+
+
+def _remove(
+    stores: Stores, doing: str, did: str, selection: Selection, act: Callable[[Store, Advance], Outcome]
+) -> None:
+    left = 0
+    for source, store in stores:
+        with counting(f"{doing} {source.label}", store.count()) as advance:
+            outcome = act(store, advance)
+        say(f"{did} {outcome.removed} dead letters of {source.label}.")
+        for cause, count in outcome.kept.most_common():
+            say(f"Kept {count}: {inert(cause)}", "yellow")
+        if store.unseen:
+            note(_unseen(source, store), "yellow")
+        left += outcome.kept.total() + (0 if selection.ids else store.unseen)
+    selection.check()
+    if left:
+        raise CommandError(f"{left} dead letters are still there.")
+
+
+def _unseen(source: DeployedSource, store: Store) -> str:
+    return (
+        f"About {store.unseen} more of {source.label} are out of reach: behind others in their FIFO group, or in "
+        "another reader's hands."
+    )
+
+
+def _fields(source: DeployedSource, letter: DeadLetter) -> dict[str, Any]:
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else f"base64:{b64encode(value).decode()}"
+
+    about = {"id": letter.id, "function": source.function, "key": letter.key, "reason": letter.reason}
+    attributes = {name: text(value) for name, value in letter.attributes.items()}
+    return about | {"group": letter.group, "attributes": attributes, "body": text(letter.body)}

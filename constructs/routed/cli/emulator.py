@@ -1,0 +1,159 @@
+"""MiniStack on loopback, and the real CDK CLI deploying to it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import boto3
+import botocore.config
+import botocore.session
+
+from routed.cli.output import MISUSED, CommandError, step
+from routed.cli.project import Project
+from routed.offline import ACCOUNT, REGION, offline_environment
+from routed.plan.description import LOCAL_CONTEXT
+
+LIMITS = """\
+MiniStack is not AWS. It ignores stream checkpoints, bisection, stream failure destinations and batch windows,
+enforces no IAM, accepts invalid templates, and runs functions on this Python with its packages in view.
+Test those with routed.testing.Harness and `cdk synth`."""
+_START_SECONDS = 60
+
+
+class Emulator:
+    def __init__(self, endpoint: str, scratch: Path) -> None:
+        self.endpoint, self._scratch = endpoint, scratch
+        self.account, self.region = ACCOUNT, REGION
+        self._bootstrapped: set[str] = set()
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What points a command at this emulator. MiniStack takes a twelve-digit access key for the account."""
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": self.account,
+            "AWS_SECRET_ACCESS_KEY": "test",
+            "AWS_DEFAULT_REGION": self.region,
+            "AWS_REGION": self.region,
+        }
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return offline_environment(self.endpoint) | self.settings
+
+    def client(self, service: str) -> Any:
+        core = botocore.session.Session(session_vars=_NO_PROFILE)
+        session = boto3.Session(self.account, "test", region_name=self.region, botocore_session=core)
+        return session.client(service, endpoint_url=self.endpoint, config=botocore.config.Config(proxies={}))
+
+    def deploy(self, project: Project) -> None:
+        with step("Synthesizing"):
+            project.synth(self._scratch / "cdk.out", {LOCAL_CONTEXT: True})
+        self._follow_the_app()
+        if (target := f"aws://{self.account}/{self.region}") not in self._bootstrapped:
+            with step("Running cdk bootstrap"):
+                self.cdk(project, "bootstrap", target)
+            self._bootstrapped.add(target)
+        with step("Running cdk deploy"):
+            self.cdk(project, "deploy", "**", "--require-approval", "never")
+
+    def cdk(self, project: Project, *arguments: str) -> None:
+        command = [*project.cdk(), *arguments, "--app", str(self._scratch / "cdk.out"), "--no-notices", "--no-color"]
+        project.run(command, project.with_tools(self.environment), f"cdk {arguments[0]} failed")
+
+    def _follow_the_app(self) -> None:
+        """Play the account and region that the app's first stack names."""
+        artifacts = json.loads((self._scratch / "cdk.out" / "manifest.json").read_text()).get("artifacts", {})
+        if named := next((each["environment"] for each in artifacts.values() if "environment" in each), None):
+            account, region = named.removeprefix("aws://").split("/")
+            self.account = ACCOUNT if account.startswith("unknown") else account
+            self.region = REGION if region.startswith("unknown") else region
+
+
+_NO_PROFILE = {
+    "profile": (None, None, None, None),
+    "config_file": (None, None, os.devnull, None),
+    "credentials_file": (None, None, os.devnull, None),
+}
+
+
+@contextmanager
+def running_emulator(port: int = 0) -> Iterator[Emulator]:
+    """Stops the emulator, and the functions that it started, however the block ends."""
+    if not (find_spec("ministack") and find_spec("watchfiles")):
+        raise CommandError(
+            'the emulator is not installed. Install the "dev" extra: pip install ministack==1.5.33 watchfiles'
+        )
+    port = _free(port)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, _ending_on_signals():
+        environment = {name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ} | {
+            "PATH": os.defpath,
+            "HOME": scratch,
+            "TMPDIR": scratch,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "BIND_HOST": "127.0.0.1",
+            "GATEWAY_PORT": str(port),
+            "IOT_MTLS_ENABLED": "0",
+            "SFTP_ENABLED": "0",
+            "DOCKER_HOST": "unix:///nonexistent.sock",
+        }
+        log = Path(scratch, "ministack.log")
+        with log.open("wb") as sink:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "ministack"],
+                cwd=scratch,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                start_new_session=True,
+            )
+        try:
+            with step("Starting MiniStack"):
+                _wait_for(process, port, log)
+            yield Emulator(f"http://127.0.0.1:{port}", Path(scratch))
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # It keeps nothing that is worth a gentler end.
+            process.wait()
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    previous = {
+        each: signal.signal(each, lambda number, _: sys.exit(128 + number)) for each in (signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        yield
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+def _free(port: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            raise CommandError(f"port {port} is in use. Choose another with --port.", MISUSED) from None
+        return int(probe.getsockname()[1])
+
+
+def _wait_for(process: subprocess.Popen[bytes], port: int, log: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+            return
+        time.sleep(0.1)
+    raise CommandError(f"MiniStack did not start:\n{log.read_text(errors='replace')[-2000:]}")

@@ -1,0 +1,42 @@
+"""`routed fire`."""
+
+import json
+from datetime import UTC, datetime
+from uuid import uuid4
+
+from routed.cli.deployed import Deployment
+from routed.cli.output import MISUSED, CommandError, say, step
+from routed.registry.errors import nearest
+
+
+def fire_schedule(deployment: Deployment, key: str) -> None:
+    """Invoke the function with the deployed schedule's own input."""
+    functions = {each.lambda_name: each for each in deployment.sources() if each.kind == "schedule"}
+    ticks = []
+    for identity in deployment.resources("AWS::Scheduler::Schedule"):
+        group, _, name = identity.rpartition("/")
+        try:
+            target = deployment.call("scheduler", "get_schedule", Name=name, GroupName=group or "default")["Target"]
+            tick = json.loads(target["Input"])
+            ticks.append((tick["detail-type"], functions[target["Arn"].rpartition(":")[2]], tick))
+        except (
+            LookupError,
+            ValueError,
+            TypeError,
+            deployment.client("scheduler").exceptions.ResourceNotFoundException,
+        ):
+            continue  # One of the user's own schedules.
+    chosen = [(function, tick) for known, function, tick in ticks if known == key]
+    if not chosen:
+        raise CommandError(
+            f'{deployment.name} has no schedule "{key}".{nearest(key, [each[0] for each in ticks])}', MISUSED
+        )
+    if len(chosen) > 1:
+        raise CommandError(f'several functions have a schedule "{key}". Choose one with --function.', MISUSED)
+    [(function, tick)] = chosen
+    tick |= {"id": str(uuid4()), "time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+    with step(f"Running {key}"):
+        _, error = deployment.invoke(function, json.dumps(tick).encode())
+    if error:
+        raise CommandError(f"{key} failed: {error}")
+    say(f"{key} ran on {function.function}.")

@@ -1,0 +1,68 @@
+"""`routed init`."""
+
+import json
+import re
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+from string import Template
+from urllib.parse import urlsplit
+
+from routed.cli.output import MISUSED, CommandError, say, step
+from routed.cli.project import CDK_VERSION, Project
+from routed.offline import offline_environment
+
+TEMPLATE = Path(__file__).parent / "template"
+_SNAPSHOT = "tests/__snapshots__/test_stack.ambr"
+
+
+def write_project(folder: Path) -> None:
+    words = re.findall(r"[A-Za-z0-9]+", folder.resolve().name)
+    stack = "".join(word[0].upper() + word[1:] for word in words)[:100]
+    values = {
+        "project": "-".join(words).lower() or "app",
+        "stack": stack if stack[:1].isalpha() else f"App{stack}",
+        "requirement": json.dumps(own_requirement()),
+        "cdk": CDK_VERSION,
+    }
+    files = {
+        folder / file.relative_to(TEMPLATE).as_posix().removesuffix(".tmpl").replace("dot-", "."): file
+        for file in sorted(TEMPLATE.rglob("*.tmpl"))
+    }
+    if taken := [path for path in (*files, folder / _SNAPSHOT) if path.exists() or path.is_symlink()]:
+        raise CommandError(f"{taken[0]} exists, so nothing was written. Choose another folder.", MISUSED)
+    if folder.exists() and not folder.is_dir():
+        raise CommandError(f"{folder} is a file. Choose another name.", MISUSED)
+    for path, template in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(Template(template.read_text(encoding="utf-8")).substitute(values), encoding="utf-8")
+
+    # Taken here rather than shipped, because a template differs between versions of CDK.
+    with step("Taking the first snapshot"):
+        command = [
+            sys.executable,
+            "-B",
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--snapshot-update",
+            "tests/test_stack.py",
+        ]
+        Project(folder, {}).run(command, offline_environment(), "the snapshot could not be taken")
+    say(f"Wrote {folder}. In it, with this Python environment active:")
+    say("  pytest\n  routed routes\n  npm install && npx cdk synth")
+
+
+def own_requirement() -> str:
+    """This package, from where it was installed."""
+    installed = distribution("routed-function")
+    if not (recorded := installed.read_text("direct_url.json")):
+        return f"routed-function=={installed.version}"
+    origin = json.loads(recorded)
+    parts = urlsplit(origin["url"])
+    url = origin["url"].replace(f":{parts.password}@", "@") if parts.password else origin["url"]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return f"routed-function @ {url}" + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")

@@ -1,0 +1,54 @@
+"""Follows the logs of an emulator's functions."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from routed.cli.deployed import sources_in
+from routed.cli.emulator import Emulator
+from routed.cli.output import say
+
+_NOISE = re.compile(r'(START|END|REPORT) RequestId|\{"_aws"')
+_STYLES = {"ERROR": "red", "CRITICAL": "red", "WARNING": "yellow"}
+_OVERLAP_MS = 60_000
+"""An invocation's lines are stored when it ends, so some arrive after newer ones of another."""
+
+
+class LogFollower:
+    def __init__(self, emulator: Emulator) -> None:
+        self._emulator, self._logs = emulator, emulator.client("logs")
+        self._groups: dict[str, str] = {}
+        self._seen: dict[tuple[str, str], int] = {}
+        self._latest = 0
+
+    def find_functions(self) -> None:
+        pages = self._emulator.client("cloudformation").get_paginator("describe_stacks").paginate()
+        functions = {
+            each.lambda_name: each.function for stack in pages.search("Stacks[]") for each in sources_in(stack)
+        }
+        client = self._emulator.client("lambda")
+        for name, label in functions.items():
+            settings = client.get_function_configuration(FunctionName=name).get("LoggingConfig", {})
+            self._groups[settings.get("LogGroup") or f"/aws/lambda/{name}"] = label
+
+    def print_new(self) -> None:
+        since = max(self._latest - _OVERLAP_MS, 0)
+        self._seen = {identity: time for identity, time in self._seen.items() if time >= since}
+        events = sorted((each for group in self._groups for each in self._read(group, since)), key=lambda each: each[0])
+        for time, group, event in events:
+            self._latest = max(self._latest, time)
+            for line in (line for line in event["message"].splitlines() if line.strip() and not _NOISE.match(line)):
+                say(f"{self._groups[group]} | {line}", _STYLES.get(line.partition(" ")[0]))
+
+    def _read(self, group: str, since: int) -> Iterator[tuple[int, str, Any]]:
+        counts: dict[str, int] = {}
+        try:
+            pages = self._logs.get_paginator("filter_log_events").paginate(logGroupName=group, startTime=since)
+            for event in pages.search("events[]"):
+                name = f"{event['logStreamName']} {event['timestamp']} {event['message']}"
+                counts[name] = counts.get(name, 0) + 1
+                if (identity := (group, f"{name} {counts[name]}")) not in self._seen:
+                    self._seen[identity] = event["timestamp"]
+                    yield event["timestamp"], group, event
+        except self._logs.exceptions.ResourceNotFoundException:
+            return

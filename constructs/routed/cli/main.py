@@ -1,0 +1,212 @@
+"""The subcommands and their options."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from routed.cli.output import FAILED, CommandError, inert, note
+from routed.registry.errors import RoutedError
+
+if TYPE_CHECKING:
+    from routed.cli.deployed import Deployment
+
+app = typer.Typer(
+    help="Start, see, run and operate RoutedFunction apps. Exit codes: 0 done, 1 failed or incomplete, 2 wrong input.",
+    epilog="Example: routed init shop",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+dlq = typer.Typer(help="Read and recover dead letters.", epilog="Example: routed dlq list", no_args_is_help=True)
+app.add_typer(dlq, name="dlq")
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Stack = Annotated[
+    str | None, Option("--stack", "-s", envvar="ROUTED_STACK", help="The deployed stack, if there are several.")
+]
+Profile = Annotated[str | None, Option(help="The AWS profile.")]
+Region = Annotated[str | None, Option(help="The AWS region.")]
+Function = Annotated[str | None, Option(help="Only this function, by its construct id.")]
+Context = Annotated[list[str] | None, Option("--context", "-c", help="CDK context, as KEY=VALUE.")]
+Source = Annotated[str, Argument(help='The source\'s name; "schedules" and "eventbridge" for those kinds.')]
+Key = Annotated[str | None, Option(help="Only dead letters with this key.")]
+Ids = Annotated[list[str] | None, Option("--id", help="Only the dead letter with this id. Repeatable.")]
+
+
+def _deployment(stack: str | None, profile: str | None, region: str | None, function: str | None) -> "Deployment":
+    from routed.cli.deployed import Deployment
+
+    return Deployment(stack, profile, region, function)
+
+
+@app.command(epilog="Example: routed init shop")
+def init(name: Annotated[Path, Argument(help="The folder to create.")]) -> None:
+    """Write a small CDK project with one function, tests and a snapshot."""
+    from routed.cli.init import write_project
+
+    write_project(name)
+
+
+@app.command(epilog="Example: routed routes --json")
+def routes(json: Json = False, context: Context = None) -> None:
+    """List the routes of the app in this folder, and each schedule's next runs."""
+    from routed.cli.project import Project
+    from routed.cli.routes import print_routes
+
+    print_routes(Project.here(context).describe(), json)
+
+
+@app.command(epilog="Example: routed graph --html graph.html")
+def graph(
+    html: Annotated[Path | None, Option(help="Write one page that works offline, rather than Mermaid.")] = None,
+    json: Json = False,
+    context: Context = None,
+) -> None:
+    """Draw who publishes what to whom, with the dead-letter paths."""
+    from routed.cli.graph import print_graph
+    from routed.cli.project import Project
+
+    print_graph(Project.here(context).describe(), html, json)
+
+
+@app.command(epilog="Example: routed dev --port 4566")
+def dev(
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 picks one.")] = 4566, context: Context = None
+) -> None:
+    """Deploy the app to a local emulator, follow its logs, and redeploy on a change."""
+    from routed.cli.dev import run_locally
+    from routed.cli.project import Project
+
+    run_locally(Project.here(context), port)
+
+
+@app.command(epilog="Example: routed send orders Order.Placed order.json")
+def send(
+    source: Source,
+    key: Annotated[str, Argument(help='The route\'s key, or "*" to send none.')],
+    file: Annotated[typer.FileBinaryRead, Argument(help='The body, or "-" for standard input.')],
+    group: Annotated[str | None, Option(help="The FIFO group or partition key.")] = None,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+    context: Context = None,
+) -> None:
+    """Validate a message against its route's model in this folder's app, then send it."""
+    from routed.cli.project import Project
+    from routed.cli.send import send_message
+
+    deployment = _deployment(stack, profile, region, function)
+    send_message(Project.here(context), deployment, source, None if key == "*" else key, file.read(), group)
+
+
+@app.command(epilog="Example: routed fire Report.Nightly")
+def fire(
+    key: Annotated[str, Argument(help="The schedule's key.")],
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Run a schedule now, and wait for its result."""
+    from routed.cli.fire import fire_schedule
+
+    fire_schedule(_deployment(stack, profile, region, function), key)
+
+
+@app.command(epilog="Example: routed status --stack Shop")
+def status(
+    json: Json = False, stack: Stack = None, function: Function = None, profile: Profile = None, region: Region = None
+) -> None:
+    """Show each source's backlog and dead letters."""
+    from routed.cli.status import print_status
+
+    print_status(_deployment(stack, profile, region, function), json)
+
+
+@dlq.command("list", epilog="Example: routed dlq list orders")
+def list_(
+    source: Annotated[str | None, Argument(help="The source's name. Omitted, all.")] = None,
+    key: Key = None,
+    json: Json = False,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Count dead letters by key and reason. Removes nothing."""
+    from routed.cli.dlq import Selection, list_letters
+
+    list_letters(_deployment(stack, profile, region, function), source, Selection(key), json)
+
+
+@dlq.command(epilog="Example: routed dlq show orders --key Order.Placed")
+def show(
+    source: Source,
+    ids: Annotated[list[str] | None, Argument(help="Only the dead letters with these ids.")] = None,
+    key: Key = None,
+    more_ids: Ids = None,
+    limit: Annotated[int, Option(min=1, help="The most to show, where no ids are given.")] = 10,
+    json: Json = False,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Print dead letters with their bodies. Removes nothing."""
+    from routed.cli.dlq import Selection, show_letters
+
+    selection = Selection(key, (*(ids or ()), *(more_ids or ())))
+    show_letters(_deployment(stack, profile, region, function), source, selection, limit, json)
+
+
+@dlq.command(epilog="Example: routed dlq redrive orders --key Order.Placed --rate 20")
+def redrive(
+    source: Source,
+    key: Key = None,
+    ids: Ids = None,
+    rate: Annotated[float | None, Option(min=0.01, help="The most messages a second.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count what would be redriven.")] = False,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Try dead letters again. Each is removed only once its copy is accepted or its replay has succeeded."""
+    from routed.cli.dlq import Selection, redrive_letters
+
+    redrive_letters(
+        _deployment(stack, profile, region, function), source, Selection(key, tuple(ids or ())), rate, dry_run
+    )
+
+
+@dlq.command(epilog="Example: routed dlq purge orders --key Order.Test")
+def purge(
+    source: Source,
+    key: Key = None,
+    ids: Ids = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Delete dead letters for good, after asking."""
+    from routed.cli.dlq import Selection, purge_letters
+
+    deployment, selection = _deployment(stack, profile, region, function), Selection(key, tuple(ids or ()))
+    purge_letters(deployment, source, selection, lambda question: yes or typer.confirm(inert(question)))
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        is_from_aws = any(each.__module__.startswith("botocore") for each in type(error).__mro__)
+        if not (is_from_aws or isinstance(error, RoutedError | OSError)):
+            raise
+        note(f"routed: {error}", "red")
+        sys.exit(error.status if isinstance(error, CommandError) else FAILED)

@@ -1,0 +1,82 @@
+"""What the command prints, and how it fails."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from routed.registry.errors import RoutedError
+
+FAILED, MISUSED = 1, 2
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+class CommandError(RoutedError):
+    def __init__(self, message: str, status: int = FAILED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def inert(value: object, *, lines: bool = False) -> str:
+    """Text with every control character spelled out, so that none reaches the terminal."""
+    kept = "\n\t" if lines else ""
+    text = str(value).replace("\r\n", "\n")
+    return "".join(
+        char if char.isprintable() or char in kept else char.encode("unicode_escape").decode() for char in text
+    )
+
+
+def say(message: str, style: str | None = None) -> None:
+    out.print(inert(message, lines=True), style=style)
+
+
+def note(message: str, style: str | None = "dim") -> None:
+    """On standard error, out of the way of --json."""
+    err.print(inert(message, lines=True), style=style)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    table = Table(title=title and Text(inert(title), "bold"), title_justify="left", box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(inert("" if cell is None else cell)) for cell in row))
+    # Piped, a row stays on one line, for grep.
+    (out if out.is_terminal else Console(width=10_000)).print(table, soft_wrap=False)
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    if err.is_terminal:
+        with err.status(Text(description)):
+            yield
+    else:
+        note(f"{description}...")
+        yield
+
+
+@contextmanager
+def counting(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields the function that counts progress."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        task, done = progress.add_task(inert(description), total=total), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            progress.advance(task, count)
+            if not err.is_terminal and (done + count) // 250 > done // 250:
+                note(f"{description}: {done + count} of about {total}")
+            done += count
+
+        yield advance

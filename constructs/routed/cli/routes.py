@@ -1,0 +1,71 @@
+"""`routed routes`."""
+
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from routed.cli.output import print_json, print_table, say
+from routed.plan.description import Described
+from routed.plan.expressions import expression_problem, runs, timezone_problem
+from routed.plan.function import FunctionPlan
+from routed.plan.summary import policy, selector
+from routed.registry.manifest import RouteInfo
+from routed.registry.sources import Schedule
+
+
+def print_routes(functions: list[Described], as_json: bool) -> None:
+    listed = [_function(each) for each in functions]
+    if as_json:
+        return print_json(listed)
+    for function in listed:
+        rows: list[tuple[object, ...]] = [
+            (
+                f"{source['kind']} {source['name']}",
+                f"{route['key'] or '*'} {route['selector']}".strip(),
+                route["handler"] + " (idempotent)" * route["idempotent"],
+                route["model"],
+                source["on_failure"],
+            )
+            for source in function["sources"]
+            for route in source["routes"]
+        ]
+        print_table(
+            ("Source", "Key", "Handler", "Model", "On failure"), rows, f"{function['stack']}/{function['function']}"
+        )
+        for route in (route for source in function["sources"] for route in source["routes"] if route["next_runs"]):
+            counted = ", counted from a deployment now" if route["selector"].startswith("rate") else ""
+            say(f"{route['key']} runs next at {', '.join(route['next_runs'])}{counted}")
+        for each in function["publishes"]:
+            say(f"Publishes {each['key'] or '*'} ({each['model']}) to {each['to']}")
+        say("")
+    return None
+
+
+def _function(function: Described) -> dict[str, Any]:
+    plan = function.plan
+    sources = [
+        {
+            "name": name,
+            "kind": consumer.source.kind,
+            "on_failure": policy(consumer),
+            "routes": [_route(plan, route) for route in consumer.routes],
+        }
+        for name, consumer in plan.consumers.items()
+    ]
+    publishes = [{"key": each.key, "model": each.model, "to": each.source.label} for each in plan.publications]
+    return {"stack": function.stack, "function": plan.name, "sources": sources, "publishes": publishes}
+
+
+def _route(plan: FunctionPlan, route: RouteInfo) -> dict[str, Any]:
+    about = {name: getattr(route, name) for name in ("key", "handler", "model", "idempotent", "where")}
+    return about | {"selector": selector(plan, route), "next_runs": _next_runs(plan, route)}
+
+
+def _next_runs(plan: FunctionPlan, route: RouteInfo) -> list[str]:
+    schedule, now = route.source, datetime.now(UTC).replace(microsecond=0)
+    if not isinstance(schedule, Schedule) or route.key in plan.disabled:
+        return []
+    if timezone_problem(schedule.timezone) or expression_problem(schedule, now):  # It is a token.
+        return []
+    return [time.astimezone(ZoneInfo(schedule.timezone)).isoformat() for time in islice(runs(schedule, now), 3)]
