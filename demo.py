@@ -1,0 +1,91 @@
+"""Deploys the example to a local emulator, sends it good and bad messages, and shows where each one went."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from boto3.dynamodb.types import TypeDeserializer
+
+from routed.cli.deployed import Deployment
+from routed.cli.dlq import Selection, list_letters, store_of
+from routed.cli.emulator import LIMITS, Emulator, running_emulator
+from routed.cli.fire import fire_schedule
+from routed.cli.logs import LogFollower
+from routed.cli.output import CommandError, note, print_table, say, step
+from routed.cli.project import Project
+
+ROOT = Path(__file__).parent
+
+
+def demonstrate(emulator: Emulator) -> None:
+    emulator.deploy(Project(ROOT, {}))
+    environment = emulator.environment
+    os.environ.clear()
+    os.environ.update(environment)
+    shop = Deployment("Shop", None, None, None)
+    [orders], [clicks] = shop.sources("orders"), shop.sources("clicks")
+
+    order = json.loads((ROOT / "functions/orders/samples/order_placed.json").read_bytes())
+    click = (ROOT / "functions/insights/samples/click.json").read_bytes()
+    say("\nSending", "bold")
+    for what, key, body in (
+        ("a good order", "Order.Placed", order),
+        ("an order with no lines", "Order.Placed", order | {"order_id": "1002", "lines": []}),
+        ("an order with a mistyped key", "Order.Plcaed", order | {"order_id": "1003"}),
+    ):
+        say(f"  {what}")
+        attributes = {"event_type": {"DataType": "String", "StringValue": key}}
+        shop.sqs("send_message", str(orders.queue), MessageBody=json.dumps(body), MessageAttributes=attributes)
+    say("  two clicks, with a record that is not JSON between them")
+    for data in (click, b"<html>", click):
+        shop.call("kinesis", "put_record", StreamARN=clicks.address, PartitionKey="visitor", Data=data)
+
+    def dead_letters() -> int:
+        return sum(store.count() for source in (orders, clicks) if (store := store_of(shop, source)))
+
+    with step("Waiting for the functions"):
+        wait_until(lambda: "totals" in rows(shop) and rows(shop).get("product#café-beans") == {"clicks": 2})
+        wait_until(lambda: dead_letters() == 3)
+    fire_schedule(shop, "Report.Nightly")
+
+    say("\nLogs", "bold")
+    logs = LogFollower(emulator)
+    logs.find_functions()
+    logs.print_new()
+    say("\nHandled: the shop's table", "bold")
+    fields = {name: ", ".join(f"{k}={v}" for k, v in row.items()) for name, row in rows(shop).items()}
+    print_table(("Item", "Fields"), sorted(fields.items()))
+    say("\nDead-lettered: routed dlq list", "bold")
+    list_letters(shop, None, Selection(), as_json=False)
+
+
+def rows(shop: Deployment) -> dict[str, Any]:
+    outputs = shop.call("cloudformation", "describe_stacks", StackName="Shop")["Stacks"][0]["Outputs"]
+    table = next(each["OutputValue"] for each in outputs if each["OutputKey"] == "TableName")
+    items = (
+        TypeDeserializer().deserialize({"M": item}) for item in shop.every("dynamodb", "scan", "Items", TableName=table)
+    )
+    return {item.pop("id"): item for item in items}
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 90
+    while not condition():
+        if time.monotonic() > deadline:
+            raise CommandError("the functions did not handle the messages within 90 seconds.")
+        time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    say(LIMITS, "yellow")
+    try:
+        with running_emulator() as started:
+            demonstrate(started)
+    except CommandError as error:
+        note(f"demo: {error}", "red")
+        sys.exit(error.status)
+    say("\nStopped the emulator.")

@@ -1,0 +1,35 @@
+from datetime import timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from shop.models import OrderAccepted, OrderCancelled, OrderPlaced
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+ORDER = OrderPlaced.model_validate_json((SAMPLES / "order_placed.json").read_bytes())
+CANCELLATION = OrderCancelled.model_validate_json((SAMPLES / "order_cancelled.json").read_bytes())
+
+
+def test_an_order_is_stored_and_announced(harness, store):
+    harness.send("orders", ORDER)
+
+    assert store == {"order#1001": {"status": "accepted", "total": Decimal("29.99")}}
+    assert harness.published("sales") == [OrderAccepted(order_id="1001", total=Decimal("29.99"))]
+
+
+@pytest.mark.routed(allow_failures=True)
+def test_a_cancellation_that_overtakes_its_order_waits_for_it(harness, store):
+    harness.send("orders", CANCELLATION, ORDER)
+    harness.advance(timedelta(minutes=1))
+
+    assert store["order#1001"]["status"] == "cancelled"
+    assert harness.dead_letters("orders") == []
+
+
+@pytest.mark.routed(allow_failures=True)
+def test_a_very_large_order_is_kept_for_review(harness, store):
+    harness.send("orders", ORDER.model_copy(update={"lines": ORDER.lines * 400}))
+
+    assert [letter.reason for letter in harness.dead_letters("orders")] == ["the total needs a manual review"]
+    assert store == {}
