@@ -38,9 +38,7 @@ def _serve(project: Project, emulator: Emulator, changes: "queue.SimpleQueue[str
         else:
             if logs is None:
                 settings = " ".join(f"{name}={value}" for name, value in emulator.settings.items())
-                say(
-                    f"For `routed send`, `status` and `dlq` in another shell:\n  unset AWS_PROFILE; export {settings}"
-                )
+                say(f"For `routed send`, `status` and `dlq` in another shell:\n  unset AWS_PROFILE; export {settings}")
             logs = logs or LogFollower(emulator)
             logs.find_functions()
             say("Deployed. Following the logs and watching for changes; Ctrl-C stops.", "green")

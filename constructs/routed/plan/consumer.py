@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pydantic_core import to_jsonable_python
+
 from routed.registry.manifest import RouteInfo
 from routed.registry.sources import Batched, Blob, Schedule, Source
 from routed.runtime.transports.schedule import tick
@@ -98,7 +100,8 @@ def schedule_input(key: str, schedule: Schedule) -> str:
     """The JSON that Scheduler sends. The user's text is escaped so that no AWS service takes it for a placeholder."""
 
     def inert(value: Any) -> str:
-        return re.sub(r"<|[$#{](?=\{)", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, sort_keys=True))
+        text = json.dumps(to_jsonable_python(value), sort_keys=True)
+        return re.sub(r"<|[$#{](?=\{)", lambda found: f"\\u{ord(found[0]):04x}", text)
 
     filled = {"id": "<aws.scheduler.execution-id>", "time": "<aws.scheduler.scheduled-time>"}
     fields = tick(key, schedule.detail, "", "").items()

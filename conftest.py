@@ -1,0 +1,21 @@
+"""No test reaches AWS, the user's credentials or the user's cache."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from routed.offline import offline_environment
+
+_offline = offline_environment()
+os.environ.clear()
+os.environ.update(_offline)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["ROUTED_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
