@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from routed.registry.publisher import Publisher
     from routed.registry.sources import Blob, Change, Event, Invoke, Queue, Schedule, Stream, Topic
     from routed.runtime.dispatcher import Dispatcher
-    from routed.runtime.tracing import trace_delivery
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -28,7 +27,6 @@ else:
             "BaseEventHandler": "registry.handlers",
             "Publisher": "registry.publisher",
             "Dispatcher": "runtime.dispatcher",
-            "trace_delivery": "runtime.tracing",
         },
     )
 
@@ -55,5 +53,4 @@ __all__ = [
     "Stream",
     "Topic",
     "handles",
-    "trace_delivery",
 ]

@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from routed import Event, EventRegistry, Queue, Stream, Topic, trace_delivery
+from routed import Event, EventRegistry, Queue, Stream, Topic
+from routed.runtime.tracing import trace_delivery
 from routed.testing import Harness
 from tests.support.events import Context, Item, batch, message, reported, wired
 from tests.support.handlers import obedient

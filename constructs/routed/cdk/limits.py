@@ -9,7 +9,7 @@ from aws_cdk import RemovalPolicy
 
 from routed.cdk.access import MAX_POLICY_CHARACTERS
 from routed.cdk.shared import KEEPING
-from routed.cdk.site import Site, is_known
+from routed.cdk.site import Site, is_known, setting
 from routed.plan.function import FunctionPlan
 from routed.runtime.wiring import VARIABLE
 
@@ -50,9 +50,7 @@ def prop_problems(
 
 def size_problems(site: Site, where: str) -> Iterator[str]:
     """Run late, to count the variables that are added after construction."""
-    settings: Any = site.function.node.default_child
-    # The typed getter turns the lazy value into an empty struct.
-    variables = site.stack.resolve(settings._cfn_properties["environment"])["variables"]
+    variables = setting(site.function, "environment")["variables"]
     size = len(
         json.dumps(
             {name: _filled(value) for name, value in variables.items()}, separators=(",", ":"), ensure_ascii=False

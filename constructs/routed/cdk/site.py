@@ -89,5 +89,10 @@ def policy_of(holder: IConstruct) -> IConstruct:
     return holder.node.find_child("Policy")
 
 
+def setting(construct: Any, name: str) -> Any:
+    """A property of the resource behind a construct, as far as it is known. Typed getters cannot read lazy values."""
+    return Stack.of(construct).resolve(construct.node.default_child._cfn_properties.get(name))
+
+
 def is_known(value: object) -> bool:
     return not Token.is_unresolved(value)

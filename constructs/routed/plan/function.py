@@ -9,8 +9,7 @@ from routed.plan.expressions import expression_problem, tidy, timezone_problem
 from routed.plan.options import combination_problems, value_problems
 from routed.registry.errors import nearest
 from routed.registry.manifest import Manifest, Publication, RouteInfo
-from routed.registry.module import UNSCHEDULED
-from routed.registry.sources import DEFAULT_QUEUE, Event, Schedule, Source
+from routed.registry.sources import DEFAULT_QUEUE, UNSCHEDULED, Event, Schedule, Source
 
 Schedules = Mapping[str, str | Schedule | None]
 MAX_SCHEDULE_INPUT = 256 * 1024
@@ -99,7 +98,7 @@ def _placed(routes: list[RouteInfo], schedules: Schedules, where: str, problems:
     """Each route with its final source."""
     declared = [route.source for route in routes if route.source]
     private = next((source for source in declared if source.name == DEFAULT_QUEUE.name), DEFAULT_QUEUE)
-    shared = next((each for each in declared if isinstance(each, Schedule)), UNSCHEDULED)
+    shared = next((each for each in declared if isinstance(each, Schedule) and each != UNSCHEDULED), UNSCHEDULED)
     scheduled = {route.key for route in routes if isinstance(route.source, Schedule)}
     eligible = scheduled | {route.key for route in routes if route.source is None}
     for key, value in schedules.items():
@@ -117,7 +116,7 @@ def _placed(routes: list[RouteInfo], schedules: Schedules, where: str, problems:
 
     for route in routes:
         source = route.source
-        if source is None and route.key in schedules and route.key not in scheduled:
+        if source == UNSCHEDULED or (source is None and route.key in schedules and route.key not in scheduled):
             source = replace(UNSCHEDULED, max_attempts=shared.max_attempts)
         if isinstance(source, Schedule):
             given = schedules.get(route.key or "")

@@ -6,11 +6,9 @@ from types import ModuleType
 
 from routed.registry.errors import refuse
 from routed.registry.event_registry import EventRegistry, as_registry
-from routed.registry.sources import Schedule
+from routed.registry.sources import UNSCHEDULED, Schedule
 
 NAMES = ("event_registry", "scheduled_registry")
-UNSCHEDULED = Schedule("")
-"""The source of a `scheduled_registry` key whose expression has to come from `schedules=`."""
 
 
 def registries_of(module: ModuleType, locate: Callable[[str, object], str] | None = None) -> list[EventRegistry]:

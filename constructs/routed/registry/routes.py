@@ -8,7 +8,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from routed.registry.errors import RegistryError
 from routed.registry.handlers import Handler, adapt, name_of
-from routed.registry.sources import DEFAULT_QUEUE, Schedule, Source
+from routed.registry.sources import DEFAULT_QUEUE, UNSCHEDULED, Schedule, Source
 
 Idempotent = bool | Callable[[Any], object]
 
@@ -111,7 +111,7 @@ class RouteSet:
 
     def add(self, route: Route) -> None:
         source = route.source or DEFAULT_QUEUE
-        if route.source is not None:
+        if route.source not in (None, UNSCHEDULED):
             self._agree(source, route.where)
         earlier = self._slots.setdefault((source.name, source.slot(route.key)), route)
         if earlier is not route:

@@ -263,6 +263,10 @@ class Schedule(Call):
     def name(self) -> str:
         return "schedules"
 
+    @property
+    def label(self) -> str:
+        return f'schedule "{self.expression}"' if self.expression else "schedule"
+
     def route_key(self, key: str | None) -> str:
         if key is None:
             raise RegistryError(f'{self!r} needs a key, which names the schedule. Add one, such as "Report.Nightly".')
@@ -283,3 +287,5 @@ class Invoke(Call):
 
 
 DEFAULT_QUEUE = Queue("default")
+UNSCHEDULED = Schedule("")
+"""The source of a `scheduled_registry` key whose expression has to come from `schedules=`."""

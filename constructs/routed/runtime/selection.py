@@ -5,9 +5,8 @@ from typing import Any
 
 from routed.registry.errors import DispatchError, RegistryError, quoted, refuse
 from routed.registry.event_registry import EventRegistry
-from routed.registry.module import UNSCHEDULED
 from routed.registry.routes import RouteSet
-from routed.registry.sources import DEFAULT_QUEUE, Source
+from routed.registry.sources import DEFAULT_QUEUE, UNSCHEDULED, Source
 from routed.runtime.calls import Bound, Services
 from routed.runtime.transports import Transport, transport_class
 from routed.runtime.wiring import Wiring, resource_name

@@ -8,8 +8,7 @@ from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
 from routed.plan.contracts import disagreement
 from routed.registry.errors import RegistryError
-from routed.registry.module import UNSCHEDULED
-from routed.registry.sources import Event, Source
+from routed.registry.sources import UNSCHEDULED, Event, Source
 from routed.runtime.failures import Failure
 from routed.runtime.wiring import Wiring, destination_id, resource_name
 from routed.testing.clock import Chaos, Clock

@@ -13,7 +13,8 @@ from routed.plan.describe import describe
 from routed.plan.function import Schedules, plan_function
 from routed.registry.errors import RegistryError
 from routed.registry.event_registry import EventRegistry, Registry, as_registry
-from routed.registry.module import UNSCHEDULED, registries_of
+from routed.registry.module import registries_of
+from routed.registry.sources import UNSCHEDULED
 from routed.runtime.dispatcher import Dispatcher
 from routed.runtime.wiring import Wiring
 from routed.testing.errors import HarnessError

@@ -95,7 +95,7 @@ def _change(send: Send, payload: Any) -> None:
         isinstance(payload, dict) and "keys" in payload and payload.keys() <= RowChange.model_fields.keys()
     )
     if whole:
-        change = dict(payload)
+        change = payload if isinstance(payload, dict) else vars(payload)
         old, new = change.get("old"), change.get("new")
         implied = "REMOVE" if change.get("expired") or (old and not new) else "MODIFY" if old else "INSERT"
         key = _fixed_key(

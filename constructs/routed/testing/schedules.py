@@ -9,8 +9,7 @@ from typing import Any
 from routed.letters import DeadLetter, from_message
 from routed.plan.consumer import Consumer, schedule_input
 from routed.plan.expressions import runs
-from routed.registry.module import UNSCHEDULED
-from routed.registry.sources import Schedule
+from routed.registry.sources import UNSCHEDULED, Schedule
 from routed.testing.clock import Chaos, Clock
 from routed.testing.function import Function
 

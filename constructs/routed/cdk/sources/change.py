@@ -4,10 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from aws_cdk import Stack
-
 from routed.cdk import streams
-from routed.cdk.site import Site
+from routed.cdk.site import Site, setting
 from routed.cdk.sources import Kind
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Source
@@ -21,15 +19,15 @@ class ChangeKind(Kind):
     must_be_supplied = True
 
     def supplied_problems(self, source: Source, resource: Any, consumer: Consumer | None) -> Iterator[str]:
-        settings = resource.node.default_child
-        stream = settings and Stack.of(resource).resolve(settings.stream_specification)
-        if not resource.table_stream_arn or (settings and not stream):
+        owned = resource.node.default_child is not None
+        stream = setting(resource, "streamSpecification") if owned else None
+        if not resource.table_stream_arn or (owned and not stream):
             yield (
                 "the supplied table has no stream, so the function would never run. Give it stream= (dynamo_stream= on "
                 "TableV2) with StreamViewType.NEW_AND_OLD_IMAGES, or import it with table_stream_arn=."
             )
         elif stream and consumer:
-            view = stream.get("streamViewType") or stream.get("StreamViewType")
+            view = stream.get("streamViewType")
             for key in consumer.subscribed_keys():
                 route = consumer.route_for(key)
                 if route and route.needs_image and key not in _KEYS_WITH_AN_IMAGE.get(str(view), source.fixed_keys):

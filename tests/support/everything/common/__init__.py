@@ -1,0 +1,29 @@
+"""Handlers that do what each payload tells them to, and write what they finished to the file $JOURNAL."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from routed import Delivery, Reject, Retry
+
+BROKEN = True
+
+
+class Job(BaseModel):
+    id: str
+    do: str = "ok"
+
+
+def finished(source, what):
+    with Path(os.environ["JOURNAL"]).open("a") as journal:
+        journal.write(f"{source} {what}\n")
+
+
+def work(job: Job, delivery: Delivery):
+    if job.do == "reject" or (job.do == "until-mended" and BROKEN):
+        raise Reject("told to")
+    if job.do == "fail" or (job.do == "fail-once" and delivery.attempt == 1):
+        raise Retry(after=1)
+    finished(delivery.source, job.id)
+    return {"done": job.id}
