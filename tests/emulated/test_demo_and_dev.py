@@ -1,0 +1,61 @@
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.deployed import ROUTED, eventually
+from tests.support.projects import ROOT, function_folder, write
+
+pytestmark = pytest.mark.emulator
+APP = """
+    from aws_cdk import App, Environment, Stack
+    from routed.cdk import RoutedFunction
+    app = App()
+    RoutedFunction(Stack(app, "S", env=Environment(account="123456789012", region="eu-west-1")), "F", entry="f")
+    app.synth()
+"""
+
+
+def test_the_demo_shows_what_was_handled_and_what_was_kept(monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "one-that-must-not-be-used")
+    result = subprocess.run([sys.executable, "demo.py"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for words in (
+        "status=accepted, total=29.99",
+        "clicks=2",
+        "lines: too_short",
+        'unknown key "Order.Plcaed"',
+        "not JSON",
+    ):
+        assert words in result.stdout
+
+
+def test_dev_deploys_follows_the_logs_redeploys_and_stops(tmp_path, monkeypatch):
+    code = 'import logging\nr.register("K", lambda body: logging.warning("version {}"), source=Queue("q"))'
+    root, output = (
+        write(tmp_path / "app", {"app.py": APP, "cdk.json": '{"app": "python3 app.py"}'}),
+        tmp_path / "output",
+    )
+    (root / "node_modules").symlink_to(ROOT / "node_modules")
+    function_folder(root / "f", code.format(1))
+    with (
+        output.open("w") as sink,
+        subprocess.Popen([ROUTED, "dev", "--port", "0"], cwd=root, stdout=sink, stderr=sink) as dev,
+    ):
+        try:
+            eventually(lambda: "Deployed" in output.read_text())
+            for name, value in (settings := dict(re.findall(r"(AWS_\w+)=(\S+)", output.read_text()))).items():
+                monkeypatch.setenv(name, value)
+            function_folder(root / "f", code.format(2))
+            eventually(lambda: output.read_text().count("Deployed") == 2)
+            subprocess.run([ROUTED, "send", "q", "K", "-"], cwd=root, input=b"{}", check=True)
+            eventually(lambda: re.search(r"F \| WARNING \[q K \S+\] version 2", output.read_text()))
+        finally:
+            dev.send_signal(signal.SIGINT)
+
+    assert (dev.returncode, output.read_text().startswith("MiniStack is not AWS")) == (0, True)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(settings["AWS_ENDPOINT_URL"].rpartition(":")[2])))
