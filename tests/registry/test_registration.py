@@ -183,6 +183,14 @@ def test_routes_that_contradict_each_other_are_refused(first, second, words):
         registry.register(second[0], function, source=second[1])
 
 
+def test_a_declaration_is_a_frozen_value():
+    queue = Queue("q", fifo=True, ignore=["B", "A"])
+    assert {queue, Queue("q", True, ignore=("A", "B"))} == {queue}
+    assert repr(queue) == "Queue('q', fifo=True, ignore=('A', 'B'))"
+    with pytest.raises(AttributeError):
+        queue.name = "other"
+
+
 def test_lookup():
     class Keys(StrEnum):
         B = "B"

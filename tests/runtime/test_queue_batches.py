@@ -3,6 +3,7 @@ import threading
 import time
 
 import pytest
+from awslambdaric.lambda_context import LambdaContext
 from pydantic import BaseModel, field_validator
 
 from routed import Dispatcher, DispatchError, EventRegistry, Queue, Reject
@@ -103,6 +104,13 @@ def test_only_what_there_is_time_for_is_started(left, started):
     context.left = left
     with pytest.raises(DispatchError, match="time ran out"):
         Dispatcher(registry)(doing(*["ok"] * 10), context)
+
+
+def test_lambdas_own_context_stops_a_batch_in_time():
+    registry = EventRegistry()
+    registry.register("K", lambda item: time.sleep(0.3 * (item.id >= "2")), Item, source=Queue("q"))
+    context = LambdaContext("request", None, None, int(time.time() * 1000) + 550, "arn")
+    assert reported(wired(registry)[0](doing(*["ok"] * 5), context)) == ["3", "4"]
 
 
 def test_an_overrun_is_logged_and_what_has_finished_is_deleted(caplog):

@@ -20,6 +20,7 @@ class Alarms:
         self, scope: Construct, plan: FunctionPlan, function_name: str, topic: sns.ITopic | None, enabled: bool
     ) -> None:
         self._scope, self._plan, self._enabled = scope, plan, enabled
+        self._stack_name = Stack.of(scope).stack_name
         self._function = {"FunctionName": function_name}
         self._action = topic and actions.SnsAction(topic)
         self.by_name: dict[str, cloudwatch.Alarm] = {}
@@ -92,7 +93,7 @@ class Alarms:
         return f'the source "{consumer.source.name}" of {self._plan.name}'
 
     def _dead_letters(self, consumer: Consumer, what: str) -> str:
-        arguments = f"{consumer.source.name} --stack {Stack.of(self._scope).stack_name}"
+        arguments = f"{consumer.source.name} --stack {self._stack_name}"
         return (
             f"There are {what}, on {self._subject(consumer)}. Run `routed dlq list {arguments}` for the reasons, "
             f"mend the cause, then run `routed dlq redrive {arguments}`."

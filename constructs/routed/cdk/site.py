@@ -80,7 +80,7 @@ def keep(holder: Any, policy: RemovalPolicy) -> None:
     holder.apply_removal_policy(policy)
     resource_policy: Any = holder.node.try_find_child("Policy")
     if resource_policy is not None:
-        resource_policy.node.default_child.apply_removal_policy(policy)
+        resource_policy.apply_removal_policy(policy)
     if dead_letters := getattr(holder, "dead_letter_queue", None):
         keep(dead_letters.queue, policy)
 
@@ -95,4 +95,6 @@ def setting(construct: Any, name: str) -> Any:
 
 
 def is_known(value: object) -> bool:
+    if isinstance(value, str) and "{Token[" not in value:  # Spares a round trip to Node.
+        return True
     return not Token.is_unresolved(value)

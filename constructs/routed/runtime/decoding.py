@@ -13,7 +13,7 @@ MAX_VALUES = 1_000_000
 MAX_DEPTH = 200
 """Pydantic's parser enforces it."""
 
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789.E", b"0000000000e")
 
 
 class Document(NamedTuple):
@@ -73,8 +73,8 @@ def parse(body: str | bytes) -> Document:
 
 def may_lose_digits(data: bytes) -> bool:
     """A quick test, with false alarms, for a number with more digits or a wider exponent than a float keeps."""
-    shape = data.translate(_DIGITS_AS_ZERO, b".+")
-    return b"0000000000000000" in shape or b"0e-000" in shape
+    shape = data.translate(_DIGITS_AS_ZERO)
+    return shape.find(b"0000000000000000") >= 0 or shape.find(b"0e-000") >= 0
 
 
 def _inflate(data: bytes) -> bytes:

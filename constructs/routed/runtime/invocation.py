@@ -1,6 +1,7 @@
 """The state of one invocation: its time, its failures and its calls to AWS."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from routed.registry.errors import DispatchError, PublishError
@@ -68,14 +69,20 @@ class Invocation:
         remaining = self.remaining
         before = remaining()
         short = before <= self.slowest + self.margin
-        for cursor.record in records:
-            yield cursor.record
+        # Lambda's own context counts real milliseconds, and asking it costs a tenth of a small record's validation.
+        counts_real_time = type(self.context).__module__.startswith("awslambdaric")
+        ask_at = monotonic() + 0.001 if counts_real_time and not short else 0.0
+        for record in records:
+            cursor.record = record
+            yield record
+            if ask_at and monotonic() < ask_at:
+                continue
             now = remaining()
             if now != before or short:
                 self.slowest = max(self.slowest, before - now)
                 if now <= self.slowest + self.margin:
                     break
-                before = now
+                before, ask_at = now, ask_at and monotonic() + 0.001
         cursor.record = None
 
     def fail(self, cursor: Cursor, error: Exception) -> "Failure":

@@ -35,30 +35,48 @@ class ByKey(dict[Any, Shortcut | None]):
         return shortcut
 
 
-def by_body(table: Table, encode: Callable[[str], AnyStr]) -> Callable[[AnyStr, Cursor], bool]:
-    """Return `attempt(body, cursor)`, for bodies whose key is inside them, if anywhere."""
+def by_body(
+    table: Table, encode: Callable[[str], AnyStr], envelope: AnyStr | None = None
+) -> Callable[[AnyStr, Cursor], bool]:
+    """Return `attempt(body, cursor)`, for bodies whose key is inside them, if anywhere.
+
+    A body that holds `envelope` may be wrapped, and is declined unless it has a key of its own.
+    """
     keyed = [bound for key, bound in table.routes.items() if key not in table.ignored and _qualifies(bound)]
     choose = _exact(_union(keyed), any(bound.reader.has_decimal for bound in keyed)) if keyed else None
-    keyless = ByKey(table)[table.default_key]
-    key_matters = bool(table.routes or table.ignored)
-    field, escape, envelope = encode(KEY), encode("\\u00"), encode('"TopicArn"')
-    default_key = table.default_key
+    only = (keyed[0].route.key, direct(keyed[0])) if len(keyed) == 1 else None
 
-    def attempt(body: AnyStr, cursor: Cursor) -> bool:
-        cursor.key = cursor.unread = None
+    def attempt_keyed(body: AnyStr, cursor: Cursor) -> bool:
         try:
-            if keyless and not (key_matters and (body.find(field) >= 0 or body.find(escape) >= 0)):
-                if body.find(envelope) >= 0:
-                    return False
-                cursor.key, cursor.unread = default_key if key_matters else None, body
-                payload, call = keyless[0](body), keyless[1]
-            elif choose:
-                cursor.key, call, payload = choose(body)
+            if only:
+                cursor.key, call = only
+                payload = choose(body)  # type: ignore[misc]
             else:
-                return False
+                cursor.key = None
+                cursor.key, call, payload = choose(body)  # type: ignore[misc]  # None declines, by raising.
         except Exception:
             return False
         cursor.payload = payload
+        if (result := call(payload)) is not None:
+            finish(result)
+        return True
+
+    if (keyless := ByKey(table)[table.default_key]) is None:
+        return attempt_keyed
+    validate, call = keyless
+    key_matters = bool(table.routes or table.ignored)
+    key = table.default_key if key_matters else None
+    signs = [encode(KEY), encode("\\u00")] * key_matters + ([envelope] if envelope else [])
+
+    def attempt(body: AnyStr, cursor: Cursor) -> bool:
+        for sign in signs:
+            if body.find(sign) >= 0:
+                return attempt_keyed(body, cursor)
+        cursor.key, cursor.unread = key, body
+        try:
+            payload = cursor.payload = validate(body)
+        except Exception:
+            return False
         if (result := call(payload)) is not None:
             finish(result)
         return True
@@ -71,7 +89,7 @@ def _qualifies(bound: Bound) -> bool:
 
 
 def _union(routes: list[Bound]) -> Validate:
-    """One validator that reads the key, validates against that key's model and says which it was."""
+    """One validator that reads the key, validates against that key's model and, among several, says which it was."""
     choices: dict[Any, Any] = {}
     definitions: dict[str, Any] = {}
     for bound in routes:
@@ -81,7 +99,7 @@ def _union(routes: list[Bound]) -> Validate:
             definitions.update((each["ref"], each) for each in schema["definitions"])
             schema = schema["schema"]
         tag = partial(_tagged, bound.route.key, direct(bound))
-        choices[bound.route.key] = core_schema.no_info_after_validator_function(tag, schema)
+        choices[bound.route.key] = core_schema.no_info_after_validator_function(tag, schema) if routes[1:] else schema
     union = core_schema.tagged_union_schema(choices, KEY)
     return SchemaValidator(core_schema.definitions_schema(union, list(definitions.values()))).validate_json
 

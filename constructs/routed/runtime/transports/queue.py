@@ -9,7 +9,7 @@ from routed.runtime.calls import Bound, finish
 from routed.runtime.cursor import Cursor
 from routed.runtime.keys import KEY
 from routed.runtime.shortcuts import ByKey, by_body
-from routed.runtime.transports.sqs import SqsTransport
+from routed.runtime.transports.sqs import ENVELOPE_SIGN, SqsTransport
 
 
 class QueueTransport(SqsTransport):
@@ -19,7 +19,7 @@ class QueueTransport(SqsTransport):
 
     @cached_property
     def _by_body(self) -> Callable[[str, Cursor], bool]:
-        return by_body(self.table, str)
+        return by_body(self.table, str, ENVELOPE_SIGN)
 
     def handle(self, record: Any, cursor: Cursor) -> Any:
         try:

@@ -9,6 +9,8 @@ from routed.runtime.cursor import Cursor
 from routed.runtime.decoding import parse
 from routed.runtime.transports import Transport
 
+ENVELOPE_SIGN = '"TopicArn"'
+
 
 class SqsTransport(Transport):
     origin = "aws:sqs"
@@ -27,7 +29,7 @@ class SqsTransport(Transport):
 def open_record(record: Any) -> tuple[str, Message]:
     attempt = receive_count(record)
     body = record["body"]
-    if '"TopicArn"' in body and (envelope := _envelope(body)):
+    if ENVELOPE_SIGN in body and (envelope := _envelope(body)):
         return open_notification(envelope, attempt)
     attributes = {name: attribute_value(each) for name, each in (record.get("messageAttributes") or {}).items()}
     return body, Message(record["messageId"], record["messageId"], attributes, attempt)

@@ -1,0 +1,1 @@
+"""Benchmarks of this package beside a floor and its peers. `make bench` runs them all."""

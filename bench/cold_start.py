@@ -1,0 +1,113 @@
+"""CPU time from starting Python to the first result, on the built assets"""
+
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from bench import work
+from bench.processes import timed
+from routed.bundling.assets import function_asset, layer_asset
+from routed.bundling.files import collect
+from routed.bundling.requirements import Requirements
+from routed.bundling.target import Target
+from routed.runtime.wiring import VARIABLE, Wiring
+
+ZIP_DATE = 315_532_800
+MODELS = "from typing import Any\nfrom pydantic import BaseModel\n" + "".join(
+    [inspect.getsource(work.Line), inspect.getsource(work.Order), inspect.getsource(work.handle)]
+)
+FILES = {
+    "models.py": MODELS,
+    "bare.py": """
+from models import Order, handle
+def handler(event, context):
+    for record in event["Records"]:
+        handle(Order.model_validate_json(record["body"]))
+    return {"batchItemFailures": []}
+""",
+    "registry.py": """
+from models import Order, handle
+from routed import EventRegistry, Queue
+event_registry = EventRegistry()
+event_registry.register("Order.0", handle, Order, source=Queue("orders"))
+""",
+    "peer.py": """
+from aws_lambda_powertools.utilities.batch import BatchProcessor, EventType, process_partial_response
+from models import Order, handle
+processor = BatchProcessor(EventType.SQS)
+def handler(event, context):
+    return process_partial_response(event, each, processor, context)
+def each(record):
+    handle(Order.model_validate_json(record.body))
+""",
+}
+# Lambda's runtime client has imported json and logging, and added a log handler, before it imports a function.
+DRIVER = """
+import importlib, json, logging, sys
+logging.basicConfig()
+class Context:
+    aws_request_id = "request"
+    def get_remaining_time_in_millis(self): return 30000
+sys.path[:0] = sys.argv[2:4]
+assert importlib.import_module(sys.argv[1]).handler(json.loads(sys.argv[4]), Context()) == {"batchItemFailures": []}
+if sys.platform == "linux":
+    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def deployed(asset: Path, folder: Path, *left_out: str) -> Path:
+    """As Lambda has it: read-only, and dated as CDK's zip dates it."""
+    shutil.copytree(asset, folder, ignore=shutil.ignore_patterns(*left_out))
+    for path in folder.rglob("*"):
+        os.utime(path, (ZIP_DATE, ZIP_DATE))
+        path.chmod(0o555)
+    return folder
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        (scratch / "source").mkdir()
+        for file, text in FILES.items():
+            (scratch / "source" / file).write_text(text)
+        code = deployed(function_asset(collect(scratch / "source", [], "bench"), Target()).path, scratch / "task")
+        plain, with_peer = (
+            layer_asset(each, Target()).path / "python" for each in (Requirements(), Requirements().with_idempotency())
+        )
+        layer = deployed(plain, scratch / "layer")
+        rivals = {
+            "bare pydantic": ("bare", layer),
+            "routed": ("routed.runtime.entry", layer),
+            "routed with no .pyc": ("routed.runtime.entry", deployed(plain, scratch / "uncompiled", "__pycache__")),
+            "Powertools": ("peer", deployed(with_peer, scratch / "peer")),
+            "Powertools with no .pyc": ("peer", deployed(with_peer, scratch / "peer-uncompiled", "__pycache__")),
+        }
+        memory: dict[str, float] = {}
+
+        def start(rival: str) -> float:
+            module, folder = rivals[rival]
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                "-B",
+                "-c",
+                DRIVER,
+                module,
+                str(code),
+                str(folder),
+                json.dumps(work.queue_event(1)),
+            ]
+            result = timed(command, scratch, {VARIABLE: Wiring({"orders": "orders"}).dumps()})
+            memory[rival] = int(result.output or 0) / 1024
+            return result.cpu
+
+        print(f"  {work.ratios(work.in_turn({each: partial(start, each) for each in rivals}, 31), 'ms', 1e3)}")
+        if floor := memory["bare pydantic"]:
+            more = "; ".join(f"{each} {memory[each] - floor:+.1f} MB" for each in ("routed", "Powertools"))
+            print(f"  peak memory: bare pydantic {floor:.1f} MB; {more}")
