@@ -36,6 +36,8 @@ class _Box:
     neighbours: list["_Box"] = field(default_factory=list)
     x: float = 0
     y: float = 0
+    reach: float = 0
+    """Half its column's width. Edges bend only between columns, so they cross no box."""
 
     @property
     def width(self) -> float:
@@ -43,7 +45,7 @@ class _Box:
 
     @property
     def height(self) -> float:
-        return len(self.lines) * _LINE + (6 if self.role == "keys" else 16)
+        return max(len(self.lines), 2) * _LINE + 16
 
 
 def page(graph: Graph) -> str:
@@ -112,7 +114,7 @@ def _arrange(columns: list[list[_Box]]) -> tuple[float, float]:
     for column in columns:
         width = max((box.width for box in column), default=0)
         for box in column:
-            box.x = left + width / 2
+            box.x, box.reach = left + width / 2, width / 2
         left += width + _COLUMN_GAP
     return left, height
 
@@ -121,11 +123,12 @@ def _line(edge: Edge, route: list[_Box]) -> str:
     side = 1 if route[0].x < route[-1].x else -1
     steps = [f"M{route[0].x + side * route[0].width / 2:.0f} {route[0].y:.0f}"]
     for one, other in pairwise(route):
-        start, end = one.x + side * one.width / 2, other.x - side * other.width / 2
+        start, end = one.x + side * one.reach, other.x - side * other.reach
         middle = (start + end) / 2
         steps.append(
             f"L{start:.0f} {one.y:.0f}C{middle:.0f} {one.y:.0f} {middle:.0f} {other.y:.0f} {end:.0f} {other.y:.0f}"
         )
+    steps.append(f"H{route[-1].x - side * route[-1].width / 2:.0f}")
     return f'<path class="{"dead" if edge.dead else ""}" marker-end="url(#tip)" d="{"".join(steps)}"/>'
 
 

@@ -21,8 +21,9 @@ def print_routes(functions: list[Described], as_json: bool) -> None:
     for function in listed:
         rows: list[tuple[object, ...]] = [
             (
-                f"{source['kind']} {source['name']}",
-                f"{route['key'] or '*'} {route['selector']}".strip(),
+                source["kind"],
+                source["name"],
+                (route["key"] or "*") + (f" [{route['selector']}]" if route["selector"] else ""),
                 route["handler"] + " (idempotent)" * route["idempotent"],
                 route["model"],
                 source["on_failure"],
@@ -31,7 +32,9 @@ def print_routes(functions: list[Described], as_json: bool) -> None:
             for route in source["routes"]
         ]
         print_table(
-            ("Source", "Key", "Handler", "Model", "On failure"), rows, f"{function['stack']}/{function['function']}"
+            ("Kind", "Source", "Key", "Handler", "Model", "On failure"),
+            rows,
+            f"{function['stack']}/{function['function']}",
         )
         for route in (route for source in function["sources"] for route in source["routes"] if route["next_runs"]):
             counted = ", counted from a deployment now" if route["selector"].startswith("rate") else ""

@@ -19,20 +19,17 @@ Validate = Callable[[Any], Any]
 Shortcut = tuple[Validate, Callable[[Any], Any]]
 
 
-class ByKey(dict[Any, Shortcut | None]):
+def by_key(table: Table, key: str | None) -> Shortcut | None:
     """The validator and call for a key that is known before the body is read."""
+    bound = table.claimant(key)
+    if bound is None or bound.route.adapter is None or not _qualifies(bound):
+        return None
+    return _exact(bound.route.adapter.validator.validate_json, bound.reader.has_decimal), direct(bound)
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
 
-    def __missing__(self, key: Any) -> Shortcut | None:
-        bound = self._table.claimant(key)
-        shortcut = None
-        if bound is not None and bound.route.adapter is not None and _qualifies(bound):
-            shortcut = _exact(bound.route.adapter.validator.validate_json, bound.reader.has_decimal), direct(bound)
-        if len(self) < len(self._table.routes) + 100:  # Producers choose the keys that reach a catch-all.
-            self[key] = shortcut
-        return shortcut
+def decline(body: Any) -> Any:
+    """A validator for where there is no shortcut."""
+    raise LookupError
 
 
 def by_body(
@@ -43,17 +40,17 @@ def by_body(
     A body that holds `envelope` may be wrapped, and is declined unless it has a key of its own.
     """
     keyed = [bound for key, bound in table.routes.items() if key not in table.ignored and _qualifies(bound)]
-    choose = _exact(_union(keyed), any(bound.reader.has_decimal for bound in keyed)) if keyed else None
+    choose = _exact(_union(keyed), any(bound.reader.has_decimal for bound in keyed)) if keyed else decline
     only = (keyed[0].route.key, direct(keyed[0])) if len(keyed) == 1 else None
 
     def attempt_keyed(body: AnyStr, cursor: Cursor) -> bool:
         try:
             if only:
                 cursor.key, call = only
-                payload = choose(body)  # type: ignore[misc]
+                payload = choose(body)
             else:
                 cursor.key = None
-                cursor.key, call, payload = choose(body)  # type: ignore[misc]  # None declines, by raising.
+                cursor.key, call, payload = choose(body)
         except Exception:
             return False
         cursor.payload = payload
@@ -61,7 +58,7 @@ def by_body(
             finish(result)
         return True
 
-    if (keyless := ByKey(table)[table.default_key]) is None:
+    if (keyless := by_key(table, table.default_key)) is None:
         return attempt_keyed
     validate, call = keyless
     key_matters = bool(table.routes or table.ignored)

@@ -1,0 +1,58 @@
+"""Each page's Python examples, whose first lines name their files, make one project that must work."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import boto3
+import pytest
+from botocore.stub import Stubber
+
+from routed.testing import Harness
+from tests.support.projects import ROOT, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return {re.match(r"# (\S+\.py)\n", block)[1]: block for block in blocks}
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    files = examples(page)
+    write(tmp_path, files)
+    monkeypatch.setenv("CDK_OUTDIR", "cdk.out")
+    Harness(*(each.parent for each in tmp_path.glob("functions/*/registry.py")))
+    commands = [["app.py"]] * ("app.py" in files) + [["-m", "pytest", "--snapshot-update"]] * (
+        "test_" in " ".join(files)
+    )
+    for command in commands:
+        result = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    for shown in re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL):
+        assert all(line in next(tmp_path.rglob("*.ambr")).read_text() for line in shown.splitlines())
+
+
+def test_the_producers_calls_are_well_formed(tmp_path):
+    producer = runpy.run_path(write(tmp_path, examples(ROOT / "docs/sources.md")) / "producer.py")
+    for name, service, operation, answer in (
+        ("send_order", "sqs", "send_message", {}),
+        ("send_click", "kinesis", "put_record", {"ShardId": "1", "SequenceNumber": "1"}),
+    ):
+        with Stubber(client := boto3.client(service)) as stub:
+            stub.add_response(operation, answer)
+            producer[name](client, "arn:aws:kinesis:us-east-1:111122223333:stream/s")
+            stub.assert_no_pending_responses()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [each.lower().replace(" ", "-") for each in headings]
