@@ -20,7 +20,7 @@ def examples(page):
     return {re.match(r"# (\S+\.py)\n", block)[1]: block for block in blocks}
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     files = examples(page)
     write(tmp_path, files)

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 from routed.bundling.assets import function_asset, layer_asset
 from routed.bundling.files import collect
 from routed.bundling.requirements import Requirements
@@ -38,6 +40,7 @@ EVENTS = [
 ]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the runtime client is built only for Linux")
 def test_the_assets_serve_lambdas_runtime_api(tmp_path):
     events, answers = queue.Queue(), queue.Queue()
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from aws_cdk import App, Duration, Stack
+from aws_cdk import App, CfnParameter, Duration, Stack
 from aws_cdk import aws_dynamodb as dynamodb
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
@@ -11,9 +11,10 @@ from aws_cdk import aws_s3_notifications as notifications
 from aws_cdk import aws_sqs as sqs
 from aws_cdk.assertions import Annotations, Match
 
+from routed import Schedule
 from routed.cdk import SynthError
 from routed.testing import snapshot_template
-from tests.support.projects import FIRST_LINE, function_folder, routes, write
+from tests.support.projects import FIRST_LINE, function_folder, one, routes, write
 
 HERE, THERE = f"f/registry.py:{FIRST_LINE}", f"g/registry.py:{FIRST_LINE}"
 QUEUE, CALL = routes('Queue("q")'), "\n" + routes("Invoke()")
@@ -175,6 +176,18 @@ def test_a_consumer_may_decline_a_key_and_an_unread_topic_warns(stack, add, opti
     assert "unread" in warning.id
 
 
+def test_tokens_are_skipped(stack, add):
+    number, text = CfnParameter(stack, "N", type="Number").value_as_number, CfnParameter(stack, "T").value_as_string
+    props = {"timeout": Duration.seconds(number), "memory_size": number, "reserved_concurrent_executions": number}
+    registrations = routes('Queue("q", max_concurrency=5)', 'Queue("own")') + '\nr.register("S", handle)'
+    add(registrations, sources={"q": queue(stack)}, schedules={"S": Schedule(f"rate({text} days)", text)}, **props)
+    template = snapshot_template(stack)
+    assert one(template, "SQS::Queue", "Queueown")["VisibilityTimeout"] == 6 * 900
+    assert one(template, "Scheduler::Schedule")["ScheduleExpression"] == {
+        "Fn::Join": ["", ["rate(", {"Ref": "T"}, " days)"]]
+    }
+
+
 def test_all_of_a_registrys_mistakes_come_at_once(add):
     with pytest.raises(SynthError) as raised:
         add(
@@ -192,7 +205,8 @@ def test_the_terminal_shows_the_mistake_and_no_traceback(tmp_path, registrations
     function_folder(tmp_path / "f", registrations)
     app = """
         from aws_cdk import Stack
-        from routed.cdk import RoutedFunction
+        from routed import Schedule
+from routed.cdk import RoutedFunction
         from routed.testing import snapshot_app
         app = snapshot_app()
         RoutedFunction(Stack(app, "S"), "F", entry="f")

@@ -87,13 +87,14 @@ def test_a_key_of_the_wrong_case_or_type_is_kept_and_the_nearest_is_named(key):
 
 
 @pytest.mark.parametrize("key", ["K", None])
-def test_an_envelopes_message_and_attributes_are_used_even_if_the_model_takes_anything(key):
+@pytest.mark.parametrize("carrier", ["field", "attribute", "default key"])
+def test_an_envelopes_message_and_attributes_are_used_even_if_the_model_takes_anything(carrier, key):
     class Lax(BaseModel):
         name: str | None = None
 
     envelope = {"Type": "Notification", "TopicArn": "t", "Message": '{"name":"inner"}'}
     envelope["MessageAttributes"] = {"event_type": {"Type": "String", "Value": "K"}}
-    assert deliver("field", json.dumps(envelope), Lax, key) == ([Lax(name="inner")], [])
+    assert deliver(carrier, json.dumps(envelope), Lax, key) == ([Lax(name="inner")], [])
 
 
 def test_the_key_is_the_attribute_then_the_field_then_the_default():

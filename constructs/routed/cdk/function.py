@@ -38,7 +38,6 @@ from routed.registry.errors import caller
 from routed.runtime.wiring import VARIABLE, Wiring, destination_id
 
 HANDLER = "routed.runtime.entry.handler"
-_LONGEST_TIMEOUT = 900
 
 
 @jsii.implements(iam.IGrantable, ec2.IConnectable)
@@ -101,7 +100,7 @@ class RoutedFunction(Construct):
 
         stack, where = Stack.of(self), caller()
         timeout = timeout or Duration.seconds(DEFAULT_TIMEOUT)
-        seconds = _LONGEST_TIMEOUT if timeout.is_unresolved() else int(timeout.to_seconds())
+        seconds = None if timeout.is_unresolved() else int(timeout.to_seconds())
         platform = runtime or lambda_.Runtime.PYTHON_3_14, architecture or lambda_.Architecture.ARM_64
         package = Package(self, entry, include, environment or {}, *platform, where)
         manifest = package.manifest(has_layers=bool(layers))

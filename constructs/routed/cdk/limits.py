@@ -10,6 +10,7 @@ from aws_cdk import RemovalPolicy
 from routed.cdk.access import MAX_POLICY_CHARACTERS
 from routed.cdk.shared import KEEPING
 from routed.cdk.site import Site, is_known, setting
+from routed.plan.consumer import MAX_TIMEOUT
 from routed.plan.function import FunctionPlan
 from routed.runtime.wiring import VARIABLE
 
@@ -27,13 +28,13 @@ _SET_BY_SCHEDULES = ("on_failure", "on_success", "retry_attempts", "max_event_ag
 
 
 def prop_problems(
-    plan: FunctionPlan, timeout: int, removal_policy: RemovalPolicy, props: Mapping[str, Any]
+    plan: FunctionPlan, timeout: int | None, removal_policy: RemovalPolicy, props: Mapping[str, Any]
 ) -> Iterator[str]:
     yield from (f"{name}= is not taken: {fix}." for name, fix in _NOT_TAKEN.items() if name in props)
     for name in (name for name in _SET_BY_SCHEDULES if plan.scheduled and props.get(name) is not None):
         yield f"{name}= would replace the schedules' retries and failure queue. Use Schedule(max_attempts=)."
-    if not 1 <= timeout <= 900:
-        yield f"timeout is {timeout} s, and Lambda takes 1 to 900."
+    if timeout is not None and not 1 <= timeout <= MAX_TIMEOUT:
+        yield f"timeout is {timeout} s, and Lambda takes 1 to {MAX_TIMEOUT}."
     if removal_policy not in KEEPING:
         yield f"removal_policy={removal_policy.name} is not one that queues take. Use RETAIN or DESTROY."
     memory = props["memory_size"]

@@ -38,7 +38,7 @@ class Package:
         self._scope, self._stack, self._where = scope, Stack.of(scope), where
         self.include = [*map(absolute, [include] if isinstance(include, str | PathLike) else include)]
         self.code = collect(absolute(entry), self.include, where)
-        self.environment = {name: value if is_known(value) else PLACEHOLDER for name, value in environment.items()}
+        self.environment = {name: str(value) if is_known(value) else PLACEHOLDER for name, value in environment.items()}
         self._requirements = requirements_of(self.code.entry)
         self._bundles = self._stack.bundling_required
         if scope.node.try_get_context(LOCAL_CONTEXT) in (True, "true"):

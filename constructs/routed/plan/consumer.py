@@ -12,7 +12,7 @@ from routed.registry.sources import Batched, Blob, Schedule, Source
 from routed.runtime.transports.schedule import tick
 
 S = TypeVar("S", bound=Source)
-DEFAULT_TIMEOUT = 30
+DEFAULT_TIMEOUT, MAX_TIMEOUT = 30, 900
 QUEUE_RETENTION_DAYS, DEAD_LETTER_RETENTION_DAYS = 4, 14
 MAX_VISIBILITY = 12 * 3600
 MAX_RECORD_AGE = 23 * 3600
@@ -25,7 +25,8 @@ class Consumer:
     source: Source
     """One of the declarations: they agree on all options."""
     routes: tuple[RouteInfo, ...]
-    timeout: int
+    timeout: int | None
+    """The function's, in seconds; None if it is known only on deployment."""
 
     @property
     def where(self) -> str:
@@ -41,7 +42,7 @@ class Consumer:
 
     @property
     def visibility(self) -> int:
-        return min(6 * self.timeout + self.window, MAX_VISIBILITY)
+        return min(6 * (self.timeout or MAX_TIMEOUT) + self.window, MAX_VISIBILITY)
 
     @property
     def max_attempts(self) -> int:

@@ -51,7 +51,7 @@ def plan_function(
     *,
     where: str,
     schedules: Schedules | None = None,
-    timeout: int = DEFAULT_TIMEOUT,
+    timeout: int | None = DEFAULT_TIMEOUT,
     now: datetime | None = None,
     is_token: Callable[[object], bool] = lambda value: False,
 ) -> FunctionPlan:

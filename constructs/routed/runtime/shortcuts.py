@@ -14,17 +14,19 @@ from routed.runtime.cursor import Cursor
 from routed.runtime.decoding import may_lose_digits
 from routed.runtime.keys import KEY
 from routed.runtime.table import Table
+from routed.runtime.transports.sqs import ENVELOPE_SIGN
 
 Validate = Callable[[Any], Any]
 Shortcut = tuple[Validate, Callable[[Any], Any]]
 
 
-def by_key(table: Table, key: str | None) -> Shortcut | None:
+def by_key(table: Table, key: str | None, may_be_wrapped: bool) -> Shortcut | None:
     """The validator and call for a key that is known before the body is read."""
     bound = table.claimant(key)
     if bound is None or bound.route.adapter is None or not _qualifies(bound):
         return None
-    return _exact(bound.route.adapter.validator.validate_json, bound.reader.has_decimal), direct(bound)
+    validate = _exact(bound.route.adapter.validator.validate_json, bound.reader.has_decimal)
+    return _unwrapped(validate) if may_be_wrapped and _might_accept_an_envelope(bound) else validate, direct(bound)
 
 
 def decline(body: Any) -> Any:
@@ -32,13 +34,8 @@ def decline(body: Any) -> Any:
     raise LookupError
 
 
-def by_body(
-    table: Table, encode: Callable[[str], AnyStr], envelope: AnyStr | None = None
-) -> Callable[[AnyStr, Cursor], bool]:
-    """Return `attempt(body, cursor)`, for bodies whose key is inside them, if anywhere.
-
-    A body that holds `envelope` may be wrapped, and is declined unless it has a key of its own.
-    """
+def by_body(table: Table, encode: Callable[[str], AnyStr], may_be_wrapped: bool) -> Callable[[AnyStr, Cursor], bool]:
+    """Return `attempt(body, cursor)`, for bodies whose key is inside them, if anywhere."""
     keyed = [bound for key, bound in table.routes.items() if key not in table.ignored and _qualifies(bound)]
     choose = _exact(_union(keyed), any(bound.reader.has_decimal for bound in keyed)) if keyed else decline
     only = (keyed[0].route.key, direct(keyed[0])) if len(keyed) == 1 else None
@@ -58,12 +55,12 @@ def by_body(
             finish(result)
         return True
 
-    if (keyless := by_key(table, table.default_key)) is None:
+    if (keyless := by_key(table, table.default_key, may_be_wrapped)) is None:
         return attempt_keyed
     validate, call = keyless
     key_matters = bool(table.routes or table.ignored)
     key = table.default_key if key_matters else None
-    signs = [encode(KEY), encode("\\u00")] * key_matters + ([envelope] if envelope else [])
+    signs = [encode(KEY), encode("\\u00")] * key_matters
 
     def attempt(body: AnyStr, cursor: Cursor) -> bool:
         for sign in signs:
@@ -83,6 +80,17 @@ def by_body(
 
 def _qualifies(bound: Bound) -> bool:
     return bound.bare and bound.reader.is_object
+
+
+def _might_accept_an_envelope(bound: Bound) -> bool:
+    """A required field in lower case rules that out, since every field of an SNS envelope is capitalized."""
+    model = bound.route.event_model
+    names = (field.validation_alias or name for name, field in model.model_fields.items() if field.is_required())
+    return bool(model.__pydantic_decorators__.model_validators) or not any(str(name)[:1].islower() for name in names)
+
+
+def _unwrapped(validate: Validate) -> Validate:
+    return lambda body: decline(body) if ENVELOPE_SIGN in body else validate(body)
 
 
 def _union(routes: list[Bound]) -> Validate:

@@ -32,7 +32,7 @@ class QueueKind(Kind):
         if consumer is None or not isinstance(settings, sqs.CfnQueue):
             return
         visibility = _SQS_DEFAULT_VISIBILITY if settings.visibility_timeout is None else settings.visibility_timeout
-        if is_known(visibility) and visibility < consumer.timeout:
+        if consumer.timeout and is_known(visibility) and visibility < consumer.timeout:
             yield (
                 f"the supplied queue's visibility timeout is {visibility:g} s, under the function's timeout of "
                 f"{consumer.timeout} s. Give it visibility_timeout=Duration.seconds({consumer.visibility})."

@@ -8,7 +8,7 @@ from aws_cdk import aws_sqs as sqs
 from routed.cdk import nag, queues
 from routed.cdk.access import key_statement
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, keep
+from routed.cdk.site import Site, is_known, keep
 from routed.cdk.sources import Kind
 from routed.plan.consumer import Consumer, schedule_input
 from routed.plan.expressions import tidy
@@ -42,7 +42,7 @@ class ScheduleKind(Kind):
             made = site.scope.schedules[key] = scheduler.CfnSchedule(
                 site.scope,
                 construct_id("Schedule", key),
-                schedule_expression=tidy(schedule.expression),
+                schedule_expression=tidy(schedule.expression) if is_known(schedule.expression) else schedule.expression,
                 schedule_expression_timezone=schedule.timezone,
                 flexible_time_window=scheduler.CfnSchedule.FlexibleTimeWindowProperty(mode="OFF"),
                 target=scheduler.CfnSchedule.TargetProperty(

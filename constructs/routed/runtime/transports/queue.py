@@ -8,7 +8,7 @@ from routed.runtime.calls import Bound, finish
 from routed.runtime.cursor import Cursor
 from routed.runtime.keys import KEY
 from routed.runtime.shortcuts import Shortcut, by_body, by_key, decline
-from routed.runtime.transports.sqs import ENVELOPE_SIGN, SqsTransport
+from routed.runtime.transports.sqs import SqsTransport
 
 _MOST_UNROUTED_KEYS = 100
 """Producers choose the keys that reach a catch-all route, so only so many get a shortcut."""
@@ -35,13 +35,13 @@ class QueueTransport(SqsTransport):
             if call is not None:
                 result = call(payload)
                 return result if result is None else finish(result)
-            self._by_body = self._by_body or by_body(self.table, str, ENVELOPE_SIGN)
+            self._by_body = self._by_body or by_body(self.table, str, may_be_wrapped=True)
             if self._by_body(record["body"], cursor):
                 return None
         return super().handle(record, cursor)
 
     def _learn(self, key: str) -> Shortcut:
-        shortcut = by_key(self.table, key) or (decline, decline)
+        shortcut = by_key(self.table, key, may_be_wrapped=True) or (decline, decline)
         if key in self.table.routes or len(self._by_key) < _MOST_UNROUTED_KEYS:
             self._by_key[key] = shortcut
         return shortcut

@@ -29,9 +29,10 @@ class SqsTransport(Transport):
 def open_record(record: Any) -> tuple[str, Message]:
     attempt = receive_count(record)
     body = record["body"]
-    if ENVELOPE_SIGN in body and (envelope := _envelope(body)):
-        return open_notification(envelope, attempt)
     attributes = {name: attribute_value(each) for name, each in (record.get("messageAttributes") or {}).items()}
+    if ENVELOPE_SIGN in body and (envelope := _envelope(body)):
+        body, inner = open_notification(envelope, attempt)
+        return body, inner._replace(attributes={**attributes, **inner.attributes})
     return body, Message(record["messageId"], record["messageId"], attributes, attempt)
 
 

@@ -21,7 +21,7 @@ class StreamTransport(Transport):
 
     def __init__(self, source: Source, routes: Sequence[Bound]) -> None:
         super().__init__(source, routes)
-        self._by_body = by_body(self.table, str.encode)
+        self._by_body = by_body(self.table, str.encode, may_be_wrapped=False)
 
     def identify(self, record: Any) -> str:
         return str(record["kinesis"]["sequenceNumber"])
