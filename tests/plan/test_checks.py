@@ -124,3 +124,5 @@ def test_aliases_and_extra_fields():
     assert compare(sent, create_model("B", order_id=field)) == ['the required field "orderId" is not sent']
     assert compare(sent, create_model("B", order_id=field, __config__=ConfigDict(populate_by_name=True))) == []
     assert "forbidden" in compare(sent, create_model("B", order_id=str, __config__=ConfigDict(extra="forbid")))[0]
+    one_way = create_model("C", coupon_code=(str, Field("", serialization_alias="couponCode")))
+    assert "would be lost" in compare(one_way, one_way)[0]

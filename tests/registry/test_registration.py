@@ -2,6 +2,7 @@ import subprocess
 import sys
 from enum import StrEnum
 from functools import partial, wraps
+from typing import Annotated
 
 import pytest
 from pydantic import BaseModel
@@ -230,7 +231,7 @@ def test_parameters_bind_by_what_they_are_and_a_service_is_made_once():
     registry.provide(Database, lambda: made.append(Database()) or made[0])
 
     @registry.on(Queue("q"), "K")
-    def handle(database: Database, context, delivery: Delivery, *, item: Item):
+    def handle(database: Annotated[Database, "main"], context, delivery: Delivery | None = None, *, item: Item):
         seen.append((database, context, delivery, item.id))
 
     @registry.on(Queue("q"), "L")
@@ -265,7 +266,7 @@ def test_include_finds_marked_methods_without_touching_properties():
         def two(blob): ...
 
     registry = EventRegistry()
-    registry.include(Service())
+    registry.include(type("Subclass", (Service,), {"one": lambda self, item: None})())
     assert sorted(registry.registered_types()) == ["Item", "Legacy", "created"]
     for wrong, words in ((Service, "needs an instance"), (Database(), "nothing to include")):
         with pytest.raises(RegistryError, match=words):

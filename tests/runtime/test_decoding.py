@@ -6,12 +6,12 @@ import time
 from datetime import date
 from decimal import Decimal
 from hashlib import md5
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, RootModel
+from pydantic import BaseModel, ConfigDict, JsonValue, RootModel
 
 from routed import Event, EventRegistry, Queue, Stream
 from routed.runtime.kpl import unpack
@@ -169,6 +169,35 @@ def test_exact_decimals_leave_a_strict_model_strict():
     [payload], _ = deliver("attribute", body % "1", Strict)
     assert (payload.amount, payload.day) == (Decimal("0.12345678901234567890123"), date(2030, 1, 31))
     assert deliver("attribute", body % '"1"', Strict) == ([], ["invalid Strict: count: int_type"])
+
+
+def test_exact_decimals_leave_other_fields_floats():
+    class Mixed(Price):
+        anything: Any
+        value: JsonValue
+
+    long = "51.507399999999997"
+    [payload], _ = deliver("attribute", f'{{"amount":{long},"anything":[{long}],"value":{long}}}', Mixed)
+    assert (payload.amount, json.dumps([payload.anything, payload.value])) == (Decimal(long), "[[51.5074], 51.5074]")
+    assert payload.model_dump_json().endswith('"anything":[51.5074],"value":51.5074}')
+
+
+def test_an_ignored_key_drops_nothing_that_has_or_may_have_another():
+    registry, seen = obedient(Queue("q", ignore=["Ping"], default_key="Ping"))
+    dispatch, aws = wired(registry)
+    array = [{"event_type": "K", "id": "a"}, {}]
+    dispatch(
+        batch(message("1", array, "Ping"), message("2", "{", "Ping"), message("3", '{"event_type":"K"', None)),
+        Context(),
+    )
+    assert (seen, [each["MessageBody"] for each in aws.dead_letters()]) == (["a"], ['{"event_type":"K"'])
+
+
+def test_in_a_mixed_array_a_list_route_gets_its_elements_one_to_a_list():
+    registry, seen = collecting(Queue("q", default_key="K"), list[Item])
+    registry.register("L", lambda item: seen.append(item), Item, source=Queue("q", default_key="K"))
+    wired(registry)[0](batch(message("1", [{"id": "a"}, {"id": "b", "event_type": "L"}], None)), Context())
+    assert seen == [[Item(id="a")], Item(id="b")]
 
 
 def test_an_events_detail_keeps_every_digit():

@@ -1,6 +1,7 @@
 import logging
 import threading
 import traceback
+from urllib.parse import quote
 
 import pytest
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, field_validator
@@ -69,6 +70,11 @@ def rejects(contact):
         ({"email": ADDRESS}, rejects, "age"),
         ({"email": ADDRESS}, lambda contact: int(contact.email), "invalid literal"),
         ({"email": ADDRESS}, lambda contact: {}[contact.email], "KeyError"),
+        ({"email": ADDRESS}, lambda contact: {}[vars(contact).pop("email")], "KeyError"),
+        ({"email": ADDRESS}, lambda contact: {}[quote(" " + contact.email)], "KeyError"),
+        ({"email": ADDRESS}, lambda contact: {}[contact.email.partition("@")[0].upper()], "KeyError"),
+        ({"email": ADDRESS}, lambda contact: {}[f"é{contact.email}".encode()], "KeyError"),
+        ({"email": ADDRESS[:7] * 99}, lambda contact: int(contact.email), "invalid literal"),
     ],
 )
 def test_no_payload_value_is_logged_raised_or_stored_as_a_reason(body, handler, named, caplog, capsys):
@@ -82,8 +88,14 @@ def test_no_payload_value_is_logged_raised_or_stored_as_a_reason(body, handler, 
         Dispatcher(registry)(event, Context())
 
     said = [*map(vars, caplog.records), *aws.reasons(), *traceback.format_exception(raised.value), capsys.readouterr()]
-    assert "someone" not in str(said)
+    assert "someone" not in str(said).lower()
     assert named in caplog.text
+
+
+def test_an_exception_that_is_made_to_say_less_keeps_its_type():
+    dispatch = Dispatcher({"K": (lambda body: {}[f"{body['total']:,}"], None)})
+    with pytest.raises(KeyError, match=r"^'\*\*\*'$"):
+        dispatch(batch(message("1", {"total": 9876543})), Context())
 
 
 def test_every_line_carries_the_context(caplog):

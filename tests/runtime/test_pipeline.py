@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from contextlib import contextmanager
 
 import pytest
 from opentelemetry import trace
@@ -10,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from routed import Event, EventRegistry, Queue, Stream, Topic
+from routed import Event, EventRegistry, Queue, RegistryError, Reject, Retry, Stream, Topic
 from routed.runtime.tracing import trace_delivery
 from routed.testing import Harness
 from tests.support.events import Context, Item, batch, message, reported, wired
@@ -77,6 +78,30 @@ def test_sync_and_async_middleware_nest_around_the_whole_handler(is_async):
     registry.use(awaiting)
     assert reported(wired(registry)[0](batch(message("1")), Context())) == ["1"]
     assert steps == ["async", "sync", "async", "handler", "/async", "/sync", "/async"]
+
+
+def test_a_verdict_counts_when_it_is_returned_or_raised_in_a_task_group():
+    async def rejects():
+        raise Reject("in a task")
+
+    async def grouped(item):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(rejects())
+
+    registry = EventRegistry()
+    for key, handler in {"A": lambda item: Reject("returned"), "B": grouped, "C": lambda item: Retry(600)}.items():
+        registry.register(key, handler, Item, source=Queue("q"))
+    dispatch, aws = wired(registry)
+    assert reported(dispatch(batch(*(message(key, key=key) for key in "ABC")), Context())) == ["C"]
+    assert (aws.reasons(), aws.delays()) == (["returned", "in a task"], {"C": 600})
+
+
+def test_middleware_that_would_never_run_the_handler_is_refused_or_fails():
+    registry, _ = obedient(Queue("q"))
+    with pytest.raises(RegistryError, match="is a generator"):
+        registry.use(contextmanager(lambda delivery, call_next: (yield call_next())))
+    registry.use(lambda delivery, call_next: call_next)
+    assert reported(wired(registry)[0](batch(message("1")), Context())) == ["1"]
 
 
 def test_middleware_that_forgets_to_await_fails_the_message():

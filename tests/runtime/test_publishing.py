@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from pydantic import create_model
 
 from routed import Event, EventRegistry, Invoke, PublishError, Queue, Stream, Topic
 from routed.runtime.wiring import destination_id
@@ -94,6 +95,14 @@ def test_nothing_is_sent_if_one_payload_is_oversized_or_wrong(kind, bad, words):
     with pytest.raises(PublishError, match=words):
         publish(kind, [Item(id="0"), bad], aws := RecordingAws())
     assert aws.calls == []
+
+
+def test_a_float_that_json_cannot_hold_is_refused():
+    registry = EventRegistry()
+    publisher = registry.publishes(Queue("d"), "K", create_model("Reading", value=float | None))
+    registry.register(None, lambda request: publisher.send({"value": float("inf")}), source=Invoke())
+    with pytest.raises(PublishError, match="would arrive as null"):
+        wired(registry, destinations={"queue:d": DESTINATIONS["queue"][1]})[0]({}, Context())
 
 
 def test_a_publisher_outside_a_wired_function_says_what_to_do():

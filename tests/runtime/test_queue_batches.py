@@ -180,6 +180,8 @@ def test_back_off_doubles_with_jitter(attempt, longest):
         ({"ignore": "New"}, "N", True),
         ({"on_unknown": "discard"}, "New", False),
         ({"on_unknown": "discard"}, "k", True),
+        ({"on_unknown": "discard"}, "K ", True),
+        ({"on_unknown": "discard"}, "", True),
         ({"on_unknown": "discard"}, None, True),
     ],
 )

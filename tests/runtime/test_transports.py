@@ -4,7 +4,7 @@ import json
 from datetime import datetime, timedelta
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from routed import (
     Blob,
@@ -106,6 +106,31 @@ def test_a_second_delivery_of_an_idempotent_route_is_no_second_run(source, idemp
 def test_idempotency_forgets_a_failure_and_tells_equal_messages_apart(source):
     rig = Rig(source, [RuntimeError()], idempotent=True)
     assert (rig.send(), rig.send(), len(rig.calls)) == ([], [], 3)
+
+
+def test_idempotency_keys_differ_by_secret_and_by_message_key_and_are_never_empty():
+    class Login(BaseModel):
+        token: SecretStr | None = None
+
+    registry, seen = EventRegistry(), []
+    registry.register(
+        None,
+        lambda login: seen.append(login.token.get_secret_value()),
+        Login,
+        source=Queue("q"),
+        idempotent=lambda login: (login.token, None),
+    )
+    harness = Harness(registry, allow_failures=True)
+    for key, token in ("Aa", "Ab", "Aa", "Ba", ("A", None)):
+        harness.send("q", Login(token=token), key=key)
+    assert (seen, len(harness.dead_letters("q"))) == (["a", "b", "a"], 1)
+
+
+def test_an_idempotent_schedule_runs_each_time_it_is_fired_by_hand():
+    rig = Rig(KEPT[-1], idempotent=True)
+    rig.harness.fire("K")
+    rig.harness.fire("K")
+    assert len(rig.calls) == 2
 
 
 def test_one_function_serves_all_kinds_at_once():

@@ -234,6 +234,22 @@ def test_an_override_stays_in_its_harness():
     assert seen == ["fake", "real"]
 
 
+def test_an_override_reaches_a_shared_class_everywhere_and_a_namesake_nowhere(tmp_path):
+    code = """
+        from common import Shared
+        class Own: ...
+        r.provide(Own, lambda: "real")
+        r.provide(Shared, lambda: "real")
+        @r.on(Invoke(), __file__.split("/")[-2])
+        def call(request, own: Own, shared: Shared): return [own, shared]
+    """
+    write(tmp_path, {"common.py": "class Shared: ..."})
+    harness = Harness(*(function_folder(tmp_path / name, code) for name in "ab"))
+    for service in ("Own", "Shared"):
+        harness.override(getattr(harness.module("a", "registry"), service), "fake")
+    assert [harness.send("invoke", {}, key=name) for name in "ab"] == [["fake", "fake"], ["real", "fake"]]
+
+
 def test_the_fixture_needs_no_set_up(pytester):
     test = "def test_it(harness):\n    harness.send('q', {'id': '1'})\n"
     function_folder(pytester.path / "functions/f", 'r.register("K", handle, Item, source=Queue("q"))')

@@ -7,6 +7,7 @@ from uuid import uuid4
 from routed.cli.deployed import Deployment
 from routed.cli.output import MISUSED, CommandError, say, step
 from routed.registry.errors import nearest
+from routed.runtime.transports.schedule import BY_HAND
 
 
 def fire_schedule(deployment: Deployment, key: str) -> None:
@@ -34,7 +35,7 @@ def fire_schedule(deployment: Deployment, key: str) -> None:
     if len(chosen) > 1:
         raise CommandError(f'several functions have a schedule "{key}". Choose one with --function.', MISUSED)
     [(function, tick)] = chosen
-    tick |= {"id": str(uuid4()), "time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+    tick |= {"id": f"{BY_HAND}{uuid4()}", "time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
     with step(f"Running {key}"):
         _, error = deployment.invoke(function, json.dumps(tick).encode())
     if error:

@@ -94,7 +94,7 @@ def _delivery_problems(function: str, publication: Publication, consumer: Consum
         if publication.schema and route.schema and (found := mismatches(publication.schema, route.schema, riders)):
             yield (
                 f"{prefix} as {publication.model}, which {route.model} of {consumer.function} at {route.where} "
-                f"would reject: {'; '.join(found[:5])}. Change one of the models, or share one."
+                f"cannot take: {'; '.join(found[:5])}. Change one of the models, or share one."
             )
         return
     shared = source.kind != "queue"

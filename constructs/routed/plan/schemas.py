@@ -35,6 +35,9 @@ class _Certain(GenerateJsonSchema):
         if self.mode == "validation" and any(by_name or not isinstance(alias, str) for alias in aliases):
             certain = {name for name, field in model.model_fields.items() if not field.validation_alias}
             result["required"] = [name for name in result.get("required", ()) if name in certain]
+            result["properties"] = {
+                name: each for name, each in result.get("properties", {}).items() if name in certain
+            }
             result.pop("additionalProperties", None)
         return result
 
@@ -96,11 +99,18 @@ class _Comparison:
         for name in wanted.get("required", ()):
             if name not in sent["properties"] and name not in riders and not sent.get("additionalProperties"):
                 yield f'the required field "{prefix}{name}" is not sent'
+        unsent = {_spelling(name): name for name in known if name not in sent["properties"]}
         for name, field in sent["properties"].items():
             if name in known:
                 yield from self.compare(field, known[name], prefix + name)
+            elif (meant := unsent.get(_spelling(name))) and meant not in wanted.get("required", ()):
+                yield f'"{prefix}{name}" is sent but is read as "{meant}", so its value would be lost'
             elif wanted.get("additionalProperties") is False and (path or name != "event_type"):
                 yield f'"{prefix}{name}" is sent, but extra fields are forbidden'
+
+
+def _spelling(name: str) -> str:
+    return name.casefold().replace("_", "").replace("-", "")
 
 
 def _choices(schema: Schema) -> list[Schema]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from routed.registry.errors import RoutedError
 
+_ASKED = "the handler asked for a retry"
+
 
 class Delivery(NamedTuple):
     """One message on its way to one route."""
@@ -29,7 +31,10 @@ class Reject(RoutedError):
 class Retry(RoutedError):
     """Deliver this message again, on a queue `after` so many seconds rather than after the usual back-off."""
 
-    def __init__(self, reason: str = "the handler asked for a retry", *, after: float | timedelta | None = None):
+    def __init__(self, reason: str | float | timedelta = _ASKED, *, after: float | timedelta | None = None):
+        if isinstance(reason, int | float | timedelta):  # Retry(600)
+            after = reason
+            reason = _ASKED
         super().__init__(reason)
         seconds = after.total_seconds() if isinstance(after, timedelta) else after
         if seconds is not None and not seconds >= 0:

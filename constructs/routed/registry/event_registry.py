@@ -55,8 +55,10 @@ class EventRegistry:
         """Register every method of an instance, or function of a module, that `@handles` marks."""
         if inspect.isclass(obj):
             return refuse(caller(), f"include needs an instance. Write include({name_of(obj)}()).")
-        members = ((name, inspect.getattr_static(obj, name, None)) for name in dir(obj))
-        marked = [(name, mark) for name, member in members for mark in _marks(member)]
+        owners = [vars(each) for each in (obj, *type(obj).__mro__) if hasattr(each, "__dict__")]
+        # An override with no marks of its own keeps those of the method that it overrides.
+        marks = {name: _first_marks(owners, name) for name in dir(obj)}
+        marked = [(name, mark) for name in marks for mark in marks[name]]
         if not marked:
             return refuse(caller(), f"{name_of(obj)} has nothing to include. Mark its methods with @handles.")
         for name, (key, model, source, idempotent, where) in marked:
@@ -154,6 +156,10 @@ def as_registry(registry: Registry, locate: Callable[[object], str] = lambda key
 def _marks(member: object) -> list[Any]:
     function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
     return list(getattr(function, _MARKS, ())) if inspect.isfunction(function) else []
+
+
+def _first_marks(owners: list[Any], name: str) -> list[Any]:
+    return next((marks for owner in owners if (marks := _marks(owner.get(name)))), [])
 
 
 def _is_on(route: Route, source: Source | str | None) -> bool:

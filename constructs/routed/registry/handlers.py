@@ -4,9 +4,11 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter
-from typing import Any, ForwardRef, NamedTuple, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, ForwardRef, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from routed.registry.delivery import Delivery
 from routed.registry.errors import RegistryError
@@ -53,7 +55,7 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Hand
         raise RegistryError(f"{name} is no handler. Give a function, or a class or instance with a handle method.")
     if is_class and inspect.isabstract(handler):
         raise RegistryError(f"{name} is abstract. Implement {', '.join(sorted(handler.__abstractmethods__))}.")
-    if any(is_generator(each) for each in (function, _innermost(function))):
+    if is_generator(function):
         raise RegistryError(f"{name} is a generator, so calling it would run none of its body. Remove the yield.")
 
     takes_self = is_class and inspect.isfunction(inspect.getattr_static(handler, "handle"))
@@ -86,7 +88,9 @@ def is_async(function: Any) -> bool:
 
 
 def is_generator(function: Any) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    """Also under a decorator, such as `contextmanager`."""
+    layers = function, _innermost(function)
+    return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
 
 
 def _innermost(function: Any) -> Any:
@@ -124,12 +128,20 @@ def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
         return annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else str(annotation)
 
 
+def _bare(annotation: Any) -> Any:
+    """Without `Annotated` and `| None`."""
+    parts = [each for each in get_args(annotation) if each is not type(None)]
+    wraps = get_origin(annotation) is Annotated or (get_origin(annotation) in (Union, UnionType) and len(parts) == 1)
+    return _bare(parts[0]) if wraps else annotation
+
+
 def _role(parameter: Parameter, services: Container[object]) -> object:
-    annotation = parameter.annotation
+    annotation = _bare(parameter.annotation)
     if annotation is Delivery:
         return DELIVERY
-    if type(annotation).__hash__ is not None and not hasattr(annotation, "__metadata__") and annotation in services:
-        return annotation
+    with suppress(TypeError):  # An annotation need not be hashable.
+        if annotation in services:
+            return annotation
     if parameter.name == "context" or str(getattr(annotation, "__name__", annotation)).endswith("LambdaContext"):
         return CONTEXT
     return None

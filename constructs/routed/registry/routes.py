@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from routed.registry.errors import RegistryError
-from routed.registry.handlers import Handler, adapt, name_of
+from routed.registry.handlers import Handler, adapt, is_async, name_of
 from routed.registry.sources import DEFAULT_QUEUE, UNSCHEDULED, Schedule, Source
 
 Idempotent = bool | Callable[[Any], object]
@@ -81,8 +81,8 @@ def make_route(
     if source is not None:
         check_source(source)
         key = source.route_key(key)
-    if not (isinstance(idempotent, bool) or callable(idempotent)):
-        raise RegistryError(f"idempotent={idempotent!r} must be True or a function from the payload to a key.")
+    if not (isinstance(idempotent, bool) or callable(idempotent)) or is_async(idempotent):
+        raise RegistryError(f"idempotent={idempotent!r} must be True or a plain function from the payload to a key.")
     adapted = adapt(handler, services, has_model=model is not None)
     if not adapted.arguments and source is not None and not isinstance(source, Schedule):
         raise RegistryError(f"{adapted.name} takes nothing, as only a schedule's handler may. Add a payload parameter.")

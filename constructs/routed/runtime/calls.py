@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from routed.registry.delivery import Delivery
+from routed.registry.delivery import Delivery, Reject, Retry
 from routed.registry.event_registry import EventRegistry, Middleware
 from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, Handler, is_async
 from routed.registry.routes import Route
@@ -77,7 +77,7 @@ class Bound:
         if self.route.idempotent:
             from routed.runtime.idempotency import run_once
 
-            chain = partial(run_once, invocation, self.route, payload, message.identity, chain)
+            chain = partial(run_once, invocation, self.route, key, payload, message.identity, chain)
         for middleware in reversed(self._registry.middleware):
             chain = partial(_around, middleware, delivery, chain)
         if not self._timed:
@@ -109,6 +109,8 @@ def finish(result: Any) -> Any:
         from routed.runtime.loop import wait
 
         result = wait(result)
+    if isinstance(result, Reject | Retry):  # Returned in place of raised: the meaning is plain, and is not success.
+        raise result
     if result is not None and (inspect.isgenerator(result) or inspect.isasyncgen(result)):
         raise TypeError("the handler returned a generator, whose body never ran")
     return result
@@ -149,7 +151,10 @@ def _caller(handler: Handler, supplier: Callable[[object], Callable[[Any, Delive
 
 def _around(middleware: Middleware, delivery: Delivery, rest: Callable[[], Any]) -> Any:
     if not is_async(middleware):
-        return finish(middleware(delivery, rest))
+        result = middleware(delivery, rest)
+        if result is rest:
+            raise TypeError("middleware returned call_next without calling it, so the handler never ran")
+        return finish(result)
     from routed.runtime.loop import around
 
     return finish(around(middleware, delivery, rest))

@@ -16,18 +16,27 @@ MAX_DEPTH = 200
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789.E", b"0000000000e")
 
 
+class _Exact(float):
+    """A number that a float cannot hold. Pydantic makes a Decimal from a float's `str`; all else gets the float."""
+
+    literal: str
+
+    def __str__(self) -> str:
+        return self.literal
+
+
 class Document(NamedTuple):
     value: Any
     text: str | None = None
     """The JSON of `value`, where it is at hand."""
     precise: bool = False
-    """Whether `value` may hold Decimals, for numbers that a float cannot."""
+    """Whether `value` may hold an `_Exact`."""
 
     def part(self, value: Any) -> "Document":
         return Document(value, None, self.precise)
 
     def json(self) -> str:
-        return json.dumps(self.value, default=float) if self.text is None else self.text
+        return json.dumps(self.value) if self.text is None else self.text
 
 
 def text_of(body: str | bytes) -> str:
@@ -53,9 +62,9 @@ def parse(body: str | bytes) -> Document:
     if not may_lose_digits(data):
         return Document(value, text)
     del value
-    kept: list[Decimal] = []
+    kept: list[_Exact] = []
 
-    def number(literal: str) -> float | Decimal:
+    def number(literal: str) -> float:
         rounded = float(literal)
         if len(literal) < 16 and "e" not in literal.lower():
             return rounded
@@ -65,8 +74,9 @@ def parse(body: str | bytes) -> Document:
             raise Reject("the body has a number whose exponent is out of range") from None
         if Decimal(repr(rounded)) == exact:
             return rounded
-        kept.append(exact)
-        return exact
+        kept.append(_Exact(literal))
+        kept[-1].literal = literal
+        return kept[-1]
 
     return Document(json.loads(text, parse_float=number), text, bool(kept))
 

@@ -1,21 +1,19 @@
 """Turns an exception into a log line and a reason that hold no payload value."""
 
-import re
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 
 from routed.registry.delivery import Reject, Retry
 from routed.registry.errors import DispatchError
 from routed.runtime.cursor import Cursor, log
-from routed.runtime.keys import KEY
+from routed.runtime.decoding import parse
 from routed.runtime.payloads import explain
+from routed.runtime.redaction import masked, words_in
 
 MAX_REASON = 900
-_SHORTEST_SECRET = 3
 
 
 class Failure(NamedTuple):
@@ -31,17 +29,24 @@ class Failure(NamedTuple):
         return isinstance(self.error, Reject)
 
     def raisable(self) -> Exception:
-        """The handler's own exception if Lambda may log it as it is; else one with its traceback and the reason."""
+        """The handler's own exception if Lambda may log it as it is; else one of its type that says less."""
         if not self.leaks:
             return self.error
-        safe = Reject(self.reason) if self.permanent else DispatchError(self.reason)
+        kind = type(self.error)
+        text = self.reason.removeprefix(f"{kind.__name__}: ")
+        try:
+            quiet: Any = type(kind.__name__, (kind,), {"__init__": Exception.__init__, "__str__": lambda _: text})
+            safe: Exception = Reject(text) if self.permanent else quiet(text)
+        except Exception:
+            safe = DispatchError(self.reason)
         safe.__suppress_context__ = True
         return safe.with_traceback(self.error.__traceback__)
 
 
 def note(cursor: Cursor, error: Exception) -> Failure:
+    error = _verdict(error)
     chain = list(_chain(error))
-    texts = _redacted(chain, cursor.payload)
+    texts = _redacted(chain, cursor)
     deliberate = isinstance(error, Reject | Retry)
     reason = _printable(texts[0] if deliberate else f"{type(error).__name__}: {texts[0]}")
     leaks = any(text != _text(each) for each, text in zip(chain, texts, strict=True))
@@ -82,52 +87,38 @@ def _text(error: BaseException) -> str:
         return "(its text cannot be shown)"
 
 
-def _redacted(chain: list[BaseException], payload: Any) -> list[str]:
+def _redacted(chain: list[BaseException], cursor: Cursor) -> list[str]:
     # A `raise ... from None` hides a ValidationError from the traceback, but its text may have been copied.
     related = (*chain, *(each.__context__ for each in chain))
     invalid = {str(each): explain(each, ()) for each in related if isinstance(each, ValidationError)}
-    values: list[str] | None = None
+    words: set[str] | None = None
     texts = []
     for each in chain:
         text = _text(each)
         for original, safe in invalid.items():
             text = text.replace(original, safe)
         if not isinstance(each, Reject | Retry | ValidationError):  # A reason is what its author chose to keep.
-            values = _values(payload) if values is None else values
-            text = _mask(text, values)
+            words = words_in(cursor.payload, _as_sent(cursor)) if words is None else words
+            text = masked(text, words)
         texts.append(text)
     return texts
 
 
-def _mask(text: str, values: list[str]) -> str:
-    head = masked = text[: 4 * MAX_REASON]
-    for value in values:
-        for form in {value, repr(value)[1:-1], value[:60]}:  # Exceptions quote with repr, and some cut it short.
-            if form in masked:
-                masked = re.sub(rf"(?<![^\W_]){re.escape(form)}" + r"(?![^\W_])" * (len(form) < 60), "***", masked)
-    return head if masked == head and len(text) > len(head) else masked
-
-
-def _values(payload: Any) -> list[str]:
-    """The payload's strings and numbers, and keys that are no identifiers, longest first."""
+def _as_sent(cursor: Cursor) -> Any:
+    """The handler may have taken values out of its payload."""
     try:
-        pending = [payload, to_jsonable_python(payload, fallback=repr, bytes_mode="base64")]
+        return parse(cursor.invocation.transport.body_of(cursor.record)).value
     except Exception:
-        pending = [payload]
-    found, seen = set(), set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, str | bytes | int | float):
-            if not isinstance(value, bool):
-                found.add(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
-        elif id(value) not in seen:
-            seen.add(id(value))
-            if isinstance(value, dict):
-                pending += [item for name, item in value.items() if name != KEY]
-                pending += [name for name in value if not str(name).isidentifier()]
-            elif isinstance(value, list | tuple | set):
-                pending += value
-    return sorted((value for value in found if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+        return None
+
+
+def _verdict(error: Exception) -> Exception:
+    """The Reject or Retry that a task group wrapped, if it wrapped nothing else."""
+    if isinstance(error, ExceptionGroup):
+        inner = [_verdict(each) for each in error.exceptions]
+        if any(all(isinstance(each, kind) for each in inner) for kind in (Reject, Retry)):
+            return inner[0]
+    return error
 
 
 def _printable(text: str) -> str:

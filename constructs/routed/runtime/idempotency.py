@@ -1,7 +1,7 @@
 """Runs a route at most once for an idempotency key, through Powertools. Imported only by routes that ask."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -11,13 +11,17 @@ from routed.registry.routes import Route
 from routed.registry.sources import Invoke
 from routed.runtime.cursor import log
 from routed.runtime.invocation import Invocation
+from routed.runtime.values import plain
 
 REMEMBER_SECONDS = 24 * 3600
 
 
-def run_once(invocation: Invocation, route: Route, payload: Any, identity: str, handle: Callable[[], Any]) -> Any:
+def run_once(
+    invocation: Invocation, route: Route, route_key: str | None, payload: Any, identity: str, handle: Callable[[], Any]
+) -> Any:
     if invocation.wiring is None or invocation.wiring.table is None:
-        return handle()  # Unwired, the dispatcher calls no AWS API.
+        _warn_once(route.where)
+        return handle()
 
     from aws_lambda_powertools.utilities.idempotency import (
         DynamoDBPersistenceLayer,
@@ -26,10 +30,10 @@ def run_once(invocation: Invocation, route: Route, payload: Any, identity: str, 
     )
     from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyAlreadyInProgressError
 
-    key = route.idempotent(payload) if callable(route.idempotent) else identity
-    if key is None or key == "":
+    key = plain(route.idempotent(payload)) if callable(route.idempotent) else identity
+    if all(part is None or part == "" for part in (key if isinstance(key, list) else [key])):
         raise Reject("the route's idempotency function gave no key")
-    ran = False
+    ran, slot = False, (route.source or invocation.source).slot(route_key)
 
     def once(*, data: object) -> Any:
         nonlocal ran
@@ -48,7 +52,7 @@ def run_once(invocation: Invocation, route: Route, payload: Any, identity: str, 
         key_prefix="routed",  # The default is the handler's name, which a refactoring would change.
     )
     try:
-        result = guarded(data=to_jsonable_python([invocation.source.name, _slot(invocation, route), key]))
+        result = guarded(data=to_jsonable_python([invocation.source.name, slot, key], bytes_mode="hex"))
     except IdempotencyAlreadyInProgressError:
         raise Retry("another delivery with this idempotency key is being handled") from None
     if not ran:
@@ -56,8 +60,9 @@ def run_once(invocation: Invocation, route: Route, payload: Any, identity: str, 
     return result
 
 
-def _slot(invocation: Invocation, route: Route) -> object:
-    return (route.source or invocation.source).slot(route.key)
+@cache
+def _warn_once(where: str) -> None:
+    log.warning("The route at %s is not idempotent here: only RoutedFunction supplies the table.", where)
 
 
 class _Client:

@@ -24,7 +24,7 @@ class Invocation:
     def __init__(
         self, transport: "Transport", identify: Callable[[Any], str], context: Any, wiring: Wiring | None, aws: Aws
     ) -> None:
-        self.source, self.identify = transport.source, identify
+        self.transport, self.source, self.identify = transport, transport.source, identify
         self.context: Any = context
         self.handle: Callable[[Any, Cursor], Any] = transport.handle
         self.wiring, self.aws = wiring, aws

@@ -49,6 +49,8 @@ async def around(middleware: Middleware, delivery: Delivery, rest: Callable[[], 
     result = middleware(delivery, call_next)
     while inspect.isawaitable(result):
         result = await result
+    if result is call_next:
+        raise TypeError("middleware returned call_next without calling it, so the handler never ran")
     for call in calls:
         if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
             call.close()

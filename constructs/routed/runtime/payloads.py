@@ -10,7 +10,7 @@ from routed.registry.delivery import Reject
 from routed.runtime.decoding import Document
 from routed.runtime.keys import RIDERS
 
-_SEQUENCES = {"list", "tuple", "set", "frozenset", "deque", "generator"}
+_SEQUENCES = {"list", "tuple", "named-tuple", "set", "frozenset", "deque", "generator"}
 _NOT_SCHEMA = {"metadata", "serialization", "default", "expected"}
 
 

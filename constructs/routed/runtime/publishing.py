@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from routed.runtime.batching import batches
 from routed.runtime.keys import KEY
 from routed.runtime.payloads import explain
 from routed.runtime.senders import SENDERS, Entry, Sender
+from routed.runtime.values import plain
 
 if TYPE_CHECKING:
     from routed.runtime.invocation import Invocation
@@ -74,4 +76,13 @@ def _serialize(publisher: Publisher[Any], payload: Any) -> str | bytes:
         ) from None
     if isinstance(valid, str | bytes) and publisher.model in (str, bytes):
         return valid
-    return publisher.adapter.dump_json(valid, by_alias=True, round_trip=True).decode()
+    text = publisher.adapter.dump_json(valid, by_alias=True, round_trip=True).decode()
+    if "null" in text and _has_no_json(plain(valid)):
+        raise PublishError(f"{publisher.source.label}: a float is infinite or not a number, and would arrive as null.")
+    return text
+
+
+def _has_no_json(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_no_json, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and not isfinite(value)

@@ -1,6 +1,7 @@
 """One source's routes: finds the route for a body and runs it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from routed.registry.delivery import Reject
@@ -19,6 +20,11 @@ class Table:
         self.ignored = frozenset(getattr(source, "ignore", ()))
         self._discards = getattr(source, "on_unknown", None) == "discard"
 
+    @cached_property
+    def _slips(self) -> set[str]:
+        """A key that is empty, or differs only by case or spaces, is a producer's slip, not one to discard."""
+        return {"", *(key.strip().casefold() for key in self.routes)}
+
     def claimant(self, key: Any) -> Bound | None:
         """The route that takes a key, if any."""
         if not isinstance(key, str):
@@ -30,8 +36,7 @@ class Table:
         cursor.key = key if isinstance(key, str) else None
         if (bound := self.claimant(key)) or cursor.key in self.ignored:
             return bound
-        # A key that differs only by case is a producer's slip, not a kind of message that the user chose to discard.
-        if self._discards and isinstance(key, str) and not any(key.casefold() == k.casefold() for k in self.routes):
+        if self._discards and isinstance(key, str) and key.strip().casefold() not in self._slips:
             log.warning('Discarded a message with the unknown key "%s".', showable(key))
             return None
         raise unroutable(key, self.routes)
@@ -41,13 +46,13 @@ class Table:
         cursor.key = cursor.unread = cursor.payload = None
         attribute = message.attributes.get(KEY)
         bound = None if attribute is None else self.claimant(attribute)
-        if attribute is not None and ((bound and bound.reader.raw) or attribute in self.ignored):
+        if bound and bound.reader.raw:
             return self._deliver_raw(body, attribute, message, cursor)
         try:
             document = parse(body)
         except Reject:
             key = self.default_key if attribute is None else attribute
-            if key is None and self.catch_all is None:
+            if attribute is None and not self.claimant(key):  # Its own key cannot be read, so nobody chose to drop it.
                 raise
             if (bound := self.find(key, cursor)) and not bound.reader.raw:
                 raise
@@ -72,7 +77,9 @@ class Table:
         results = []
         for index, (element, key) in enumerate(zip(document.value, keys, strict=True)):
             part = message._replace(identity=f"{message.identity}[{index}]")
-            results.append(self._deliver_one(document.part(element), key, part, cursor, None))
+            taker = self.claimant(key)
+            value = [element] if taker and taker.reader.takes_list and not isinstance(element, list) else element
+            results.append(self._deliver_one(document.part(value), key, part, cursor, None))
         return results
 
     def _deliver_one(

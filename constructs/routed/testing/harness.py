@@ -1,5 +1,6 @@
 """Plays AWS in process, on a virtual clock, around the real dispatcher."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -151,7 +152,8 @@ class Harness:
         if not matching:
             names = sorted({model_name(known) for _, known in provided})
             raise HarnessError(f"No registry provides {model_name(service)}. Provided: {quoted(names)}.")
-        for function, known in matching:
+        same_file = [each for each in matching if self._file_of(each[1]) == self._file_of(service)]
+        for function, known in same_file or matching:
             function.dispatcher.services.overrides[known] = fake
 
     def module(self, function: str, name: str) -> ModuleType:
@@ -180,6 +182,13 @@ class Harness:
             raise DeadLettered(f"{subject} was rejected: {first.reason}\n{hint}") from first.error
         first.error.add_note(f"{subject} failed in its handler. {hint}")
         raise first.error
+
+    def _file_of(self, service: Any) -> str | None:
+        name = getattr(service, "__module__", "")
+        modules = [*(each.modules.own.get(name) for each in self._functions), sys.modules.get(name)]
+        return next(
+            (each.__file__ for each in modules if each and any(one is service for one in vars(each).values())), None
+        )
 
     def _schedulers(self, key: str) -> list[Scheduler]:
         keys = [

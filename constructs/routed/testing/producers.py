@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from routed.registry.errors import PublishError
@@ -12,10 +13,13 @@ from routed.registry.models import BlobEvent, RowChange
 from routed.registry.sources import Blob
 from routed.runtime.keys import KEY
 from routed.runtime.senders import SENDERS
+from routed.runtime.values import plain
 from routed.testing import shapes
 from routed.testing.addressing import Target, choose
 from routed.testing.cloud import Cloud
 from routed.testing.errors import HarnessError
+
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Send(NamedTuple):
@@ -30,7 +34,12 @@ class Send(NamedTuple):
 
 
 def _body(payload: Any) -> str | bytes:
-    return payload if isinstance(payload, str | bytes) else to_json(payload, by_alias=True, round_trip=True).decode()
+    if isinstance(payload, str | bytes):
+        return payload
+    text = to_json(payload, by_alias=True, round_trip=True).decode()
+    if "**********" in text:  # A secret, which a real producer would send as it is.
+        text = to_json(plain(_ANYTHING.dump_python(payload, by_alias=True, round_trip=True))).decode()
+    return text
 
 
 def _message(send: Send, payload: Any) -> None:

@@ -10,6 +10,7 @@ from routed.letters import DeadLetter, from_message
 from routed.plan.consumer import Consumer, schedule_input
 from routed.plan.expressions import runs
 from routed.registry.sources import UNSCHEDULED, Schedule
+from routed.runtime.transports.schedule import BY_HAND
 from routed.testing.clock import Chaos, Clock
 from routed.testing.function import Function
 
@@ -25,10 +26,10 @@ class Scheduler:
         for key, schedule in function.plan.active_schedules():
             self._plan_tick(key, runs(schedule, clock.now))
 
-    def fire(self, key: str) -> None:
+    def fire(self, key: str, prefix: str = BY_HAND) -> None:
         route = self.consumer.route_for(key)
         schedule = route.source if route and isinstance(route.source, Schedule) else UNSCHEDULED
-        text = schedule_input(key, schedule).replace("<aws.scheduler.execution-id>", self._clock.new_id())
+        text = schedule_input(key, schedule).replace("<aws.scheduler.execution-id>", prefix + self._clock.new_id())
         self._enqueue(json.loads(text.replace("<aws.scheduler.scheduled-time>", self._clock.stamp())))
 
     def next_due(self) -> float | None:
@@ -38,7 +39,7 @@ class Scheduler:
         if not (self._events and self._events[0][0] <= self._clock.seconds):
             _, key, times = heappop(self._ticks)
             self._plan_tick(key, times)
-            return self.fire(key)
+            return self.fire(key, "")
         _, _, event, retries, repeated = heappop(self._events)
         _, error = self.function.invoke(event)
         if error is None:

@@ -22,6 +22,10 @@ class Transport:
         """The id by which Lambda knows a polled record."""
         raise NotImplementedError
 
+    def body_of(self, record: Any) -> str | bytes:
+        """A polled record's body, where it has one."""
+        return ""
+
     def handle(self, record: Any, cursor: Cursor) -> Any:
         """Run a polled record's handlers, or raise."""
         raise NotImplementedError

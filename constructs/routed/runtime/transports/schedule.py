@@ -10,6 +10,8 @@ from routed.runtime.table import run_document
 from routed.runtime.transports import Transport
 
 ORIGIN = "aws.scheduler"
+BY_HAND = "fired-"
+"""Starts the id of a tick that a person or a test asked for, which is never a repeat of another."""
 
 
 class ScheduleTransport(Transport):
@@ -24,7 +26,8 @@ class ScheduleTransport(Transport):
         event = event | {name: value for name, value in stand_ins.items() if str(event.get(name)).startswith("<aws.")}
         has_detail = getattr(bound.route.source, "detail", None) is not None
         # The id changes with each of Scheduler's attempts; the scheduled time does not.
-        message = Message(str(event.get("id")), str(event.get("time") or event.get("id") or stand_ins["id"]))
+        tick_id = str(event.get("id") or stand_ins["id"])
+        message = Message(tick_id, tick_id if tick_id.startswith(BY_HAND) else str(event.get("time") or tick_id))
         run_document(bound, Document(event.get("detail") if has_detail else event), message, cursor)
 
 

@@ -18,6 +18,9 @@ class SqsTransport(Transport):
     def identify(self, record: Any) -> str:
         return str(record["messageId"])
 
+    def body_of(self, record: Any) -> str:
+        return open_record(record)[0]
+
     def handle(self, record: Any, cursor: Cursor) -> Any:
         cursor.key = cursor.unread = cursor.payload = None
         return self.deliver(*open_record(record), cursor)

@@ -26,6 +26,9 @@ class StreamTransport(Transport):
     def identify(self, record: Any) -> str:
         return str(record["kinesis"]["sequenceNumber"])
 
+    def body_of(self, record: Any) -> bytes:
+        return a2b_base64(record["kinesis"]["data"])
+
     def handle(self, record: Any, cursor: Cursor) -> None:
         try:
             data = a2b_base64(record["kinesis"]["data"])
