@@ -126,8 +126,14 @@ def test_a_second_build_does_not_run_uv(tmp_path, monkeypatch):
 
 
 def test_a_dependency_with_no_wheel_is_a_clear_error(tmp_path):
-    with pytest.raises(SynthError, match=r"(?s)requirements.txt: .* on aarch64\. Each needs a wheel.*docopt"):
+    with pytest.raises(SynthError, match=r"(?s)requirements.txt: .* on aarch64\..*each needs a wheel.*docopt"):
         layer(write(tmp_path, {"requirements.txt": "docopt==0.6.2"}))
+
+
+@pytest.mark.parametrize("name", ["queue.py", "email/__init__.py"])
+def test_a_module_that_would_hide_the_standard_librarys_is_refused(tmp_path, name):
+    with pytest.raises(SynthError, match="would hide the module"):
+        code_asset(write(tmp_path, FILES | {name: ""}))
 
 
 def test_a_link_that_loops_is_refused(tmp_path):

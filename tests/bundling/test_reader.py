@@ -3,6 +3,7 @@ import pytest
 from routed.bundling.files import collect
 from routed.bundling.reader import Reader
 from routed.bundling.requirements import requirements_of
+from routed.bundling.target import HOST_PYTHON, Target, interpreter
 from routed.plan.errors import SynthError
 from tests.support.projects import FIRST_LINE, function_folder, write
 
@@ -80,3 +81,12 @@ def test_a_registry_that_cannot_be_imported_shows_why(tmp_path, monkeypatch, cod
 def test_a_function_may_need_a_package_that_the_app_lacks(tmp_path, install):
     folder = function_folder(tmp_path / "f", "import inflection" + ROUTE, **{"requirements.txt": "inflection==0.5.1"})
     assert keys(folder, install=install) == ["K"]
+
+
+def test_the_registry_is_read_by_the_targets_python_where_there_is_one(tmp_path):
+    others = [each for each in ("3.14", "3.13", "3.12", "3.11") if each != HOST_PYTHON and interpreter(each)]
+    if not others:
+        pytest.skip("only one version of Python is installed")
+    folder = function_folder(tmp_path / "f", 'import sys\nr.register("%d.%d" % sys.version_info[:2], handle)')
+    reader = Reader(collect(folder, [], "app.py:1"), requirements_of(folder), {}, Target(others[0], "aarch64"))
+    assert [route.key for route in reader.manifest().routes] == others[:1]

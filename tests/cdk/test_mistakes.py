@@ -4,6 +4,8 @@ import sys
 import pytest
 from aws_cdk import App, CfnParameter, Duration, Stack
 from aws_cdk import aws_dynamodb as dynamodb
+from aws_cdk import aws_events as events
+from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_s3 as s3
@@ -117,6 +119,9 @@ ONE_FUNCTION = {
     "own handler": (QUEUE, {"handler": "x.y"}, ["is the dispatcher"]),
     "own retries": (routes('Schedule("rate(1 day)")'), {"retry_attempts": 0}, ["max_attempts"]),
     "runtime": (QUEUE, {"runtime": lambda_.Runtime.NODEJS_22_X}, ["Python 3.11 or later"]),
+    "seconds": (QUEUE, {"timeout": 60}, ["Duration.seconds(60)"]),
+    "wiring": (QUEUE, {"environment": {"ROUTED_WIRING": "{}"}}, ["the dispatcher's"]),
+    "reserved source": ('r.publishes(Event("aws.ec2", "K"), "K", Item)' + CALL, {}, [HERE, "only AWS"]),
     "include": (QUEUE, {"include": ["nowhere"]}, ['"nowhere", which does not exist']),
 }
 TWO_FUNCTIONS = {
@@ -176,6 +181,38 @@ def test_a_consumer_may_decline_a_key_and_an_unread_topic_warns(stack, add, opti
     assert "unread" in warning.id
 
 
+@pytest.mark.parametrize(
+    ("source", "importer", "arn", "words"),
+    [
+        ('Queue("x")', sqs.Queue.from_queue_arn, "sqs:eu-west-1:111111111111:x", "region eu-west-1"),
+        (
+            'Event("s", "K", "x")',
+            events.EventBus.from_event_bus_arn,
+            "events:us-east-1:222222222222:event-bus/x",
+            "account 2",
+        ),
+    ],
+)
+def test_a_resource_that_is_too_far_to_consume_can_still_be_published_to(stack, add, source, importer, arn, words):
+    pinned = Stack(stack.node.root, "Pinned", env={"account": "111111111111", "region": "us-east-1"})
+    sources = {"x": importer(pinned, "X", f"arn:aws:{arn}")}
+    add(f'r.publishes({source}, "K", Item)' + CALL, "G", pinned, sources=sources)
+    assert words in refusal(lambda: add(routes(source), "F", pinned, sources=sources), pinned)
+
+
+def test_one_name_in_two_stacks_is_not_taken_for_one_topic(stack, add):
+    add('r.publishes(Topic("t"), "K", Item)' + CALL, "F")
+    add(routes('Topic("t")'), "G", Stack(stack.node.root, "Other"))
+    assert "That of G in the stack Other is another topic" in refusal(lambda: None, stack)
+
+
+def test_a_role_that_functions_share_is_measured_whole(stack, add):
+    role = iam.Role(stack, "R", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
+    for name in "FG":
+        add(f'for n in range(21): r.register("K", handle, source=Queue(f"{name}{{n}}"))', name, role=role)
+    assert "IAM allows a role 10,240" in refusal(lambda: None, stack)
+
+
 def test_tokens_are_skipped(stack, add):
     number, text = CfnParameter(stack, "N", type="Number").value_as_number, CfnParameter(stack, "T").value_as_string
     props = {"timeout": Duration.seconds(number), "memory_size": number, "reserved_concurrent_executions": number}
@@ -205,8 +242,7 @@ def test_the_terminal_shows_the_mistake_and_no_traceback(tmp_path, registrations
     function_folder(tmp_path / "f", registrations)
     app = """
         from aws_cdk import Stack
-        from routed import Schedule
-from routed.cdk import RoutedFunction
+        from routed.cdk import RoutedFunction
         from routed.testing import snapshot_app
         app = snapshot_app()
         RoutedFunction(Stack(app, "S"), "F", entry="f")

@@ -266,9 +266,35 @@ def test_it_composes_as_any_function_does(stack, add):
         found["TracingConfig"],
         found["Architectures"],
     ) == (2, 3, {"Mode": "Active"}, ["x86_64"])
-    assert {"s3:PutObject", "xray:PutTraceSegments"} <= {action for action, _ in allowed(template)}
-    assert "AWSLambdaVPCAccessExecutionRole" in json.dumps(one(template, "IAM::Role"))
+    assert {"s3:PutObject", "xray:PutTraceSegments", "ec2:CreateNetworkInterface"} <= {
+        action for action, _ in allowed(template)
+    }
     assert one(template, "EC2::SecurityGroupIngress")["FromPort"] == 5432
+
+
+def test_an_immutable_role_is_left_alone(stack, add):
+    add(routes('Queue("q")'), role=iam.Role.from_role_name(stack, "R", "locked", mutable=False))
+    template = template_of(stack)
+    assert (resources(template, "IAM::Policy"), "FPolicy" in json.dumps(template)) == ({}, False)
+
+
+def test_a_queue_that_a_publisher_made_is_fitted_to_its_consumer_in_another_stack(stack, add):
+    producer = add(routes("Invoke()") + '\nr.publishes(Queue("q"), "K", Item)', "Producer")
+    add(
+        routes('Queue("q", max_attempts=2)'),
+        "Consumer",
+        Stack(stack.node.root, "Other"),
+        sources={"q": producer.queues["q"]},
+        timeout=Duration.seconds(60),
+    )
+    queue = one(template_of(stack), "SQS::Queue", "Queueq")
+    assert (queue["VisibilityTimeout"], queue["RedrivePolicy"]["maxReceiveCount"]) == (360, 2)
+
+
+def test_a_bus_that_is_imported_by_arn_is_never_taken_for_its_local_namesake(stack, add):
+    arn = "arn:aws:events:us-east-1:222222222222:event-bus/default"
+    add(routes('Event("s", "K", "central")'), sources={"central": events.EventBus.from_event_bus_arn(stack, "B", arn)})
+    assert one(template_of(stack), "Events::Rule")["EventBusName"] == arn
 
 
 def test_alarms_cover_every_way_to_lose_a_message_and_say_what_to_do(stack, add):

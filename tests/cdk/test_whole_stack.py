@@ -108,7 +108,7 @@ def test_the_role_allows_every_call_that_the_runtime_makes(template, tmp_path, m
     written = "".join(each.read_text() for each in (ROOT / "constructs/routed/runtime").rglob("*.py"))
     assert {call[2] for call in calls} == set(
         re.findall(r'"((?:get|put|send|delete|change|update|publish)_[a-z_]+)"', written)
-    ) - {"get_remaining_time_in_millis"}
+    ) - {"get_remaining_time_in_millis", "get_secret_value"}
     for function, service, operation, name in calls:
         action = f"{service}:{operation.removesuffix('_batch').title().replace('_', '')}"
         source = name.partition("-")[0]

@@ -86,7 +86,7 @@ def graph_of(links, key="K"):
         for name in published:
             registry.publishes(Topic(name), key, Item)
         plan = plan_function(f"F{index}", describe([registry]), where="")
-        functions.append(Described("S", plan, "", [], {}, {f"topic:{name}": name for name in "abcd"}))
+        functions.append(Described("S", plan, "", [], {}, {f"topic:{name}": name for name in "abcd"}, "3.14"))
     return Graph(functions)
 
 

@@ -91,9 +91,9 @@ class _Installer:
         if result.returncode:
             subject = shown(self._requirements.file) if self._requirements.file else "routed"
             raise SynthError(
-                f"{subject}: the dependencies cannot be installed for {self._target}. Each needs a wheel for that "
-                "target: choose another version, runtime or architecture, or bring it in a layer. uv says:\n"
-                + result.stderr.strip()
+                f"{subject}: the dependencies cannot be installed for {self._target}. They must agree with each other "
+                "and with pydantic 2, and each needs a wheel for that target: choose another version, runtime or "
+                "architecture, or bring it in a layer. uv says:\n" + result.stderr.strip()
             )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import translate
@@ -63,6 +64,12 @@ def collect(entry: Path, include: Iterable[Path], where: str) -> Code:
         taken.add(name)
         inside = walk(path, skip=("tests",)) if path.is_dir() else [("", path)]
         files |= {f"{path.name}/{relative}".rstrip("/"): file for relative, file in inside}
+    for name, file in files.items():
+        module = name.removesuffix("/__init__.py").removesuffix(".py")
+        if module != name and (module in sys.stdlib_module_names or module == "routed"):
+            raise SynthError(
+                f'{shown(file)} would hide the module "{module}" from all code in the function. Rename it.'
+            )
     return Code(entry, files)
 
 

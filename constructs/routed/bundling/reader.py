@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -19,7 +20,7 @@ from routed.bundling.cache import built, digest
 from routed.bundling.dependencies import installed
 from routed.bundling.files import Code, copy, shown
 from routed.bundling.requirements import Requirements
-from routed.bundling.target import Target
+from routed.bundling.target import HOST_PYTHON, Target, interpreter
 from routed.plan.errors import SynthError
 from routed.registry.manifest import Manifest
 
@@ -27,6 +28,7 @@ PLACEHOLDER = "routed-placeholder"
 """Stands for an environment value that is known only on deployment."""
 _IN_THE_LAYER = ("routed", "pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection")
 _IN_LAMBDA = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six", "urllib3", "snapshot_restore_py")
+_THIS_COMPUTER = Target()
 _PASSED_ON = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
 
@@ -39,6 +41,7 @@ class Reader:
     code: Code
     requirements: Requirements
     environment: Mapping[str, str]
+    target: Target = _THIS_COMPUTER
     region: str = "us-east-1"
     has_layers: bool = False
     """Layers cannot be looked into, so the app's own packages stand in for theirs."""
@@ -69,23 +72,28 @@ class Reader:
         return shown(self.code.entry / "registry.py")
 
     def _answer(self, install: bool, sample: dict[str, Any] | None) -> Any:
-        if not install and self.requirements.file:
-            try:
-                return self._probe(None, True, sample)
-            except _MissingModule:
-                pass
-        packages = installed(self.requirements, Target()) if self.requirements.file else None
-        if self.has_layers or sample:  # What the app's packages hold has no cheap digest, so this is not cached.
-            return self._probe(packages, self.has_layers, sample)
+        # The function's own Python where there is one, since each version accepts code that another does not.
+        own_python = self.target.python != HOST_PYTHON and not self.has_layers and interpreter(self.target.python)
+        needs_packages = bool(own_python or self.requirements.file)
+        if needs_packages and not install:
+            with suppress(SynthError if own_python else _MissingModule):
+                return self._cached(sys.executable, None, bool(self.requirements.file) or self.has_layers, sample)
+        target = self.target.runnable_here() if own_python else Target()
+        packages = installed(self.requirements, target) if needs_packages else None
+        return self._cached(own_python or sys.executable, packages, self.has_layers, sample)
+
+    def _cached(self, python: str, packages: Path | None, sees_app: bool, sample: dict[str, Any] | None) -> Any:
+        if sees_app or sample:  # What the app's packages hold has no cheap digest.
+            return self._probe(python, packages, sees_app, sample)
 
         def build(folder: Path) -> None:
-            (folder / "answer.json").write_text(json.dumps(self._probe(packages, False, None)))
+            (folder / "answer.json").write_text(json.dumps(self._probe(python, packages, False, None)))
 
         about = self.code.digest, packages and packages.name, dict(self.environment), self.region
-        key = digest(*about, sys.version, PYDANTIC_VERSION, own_digest())
+        key = digest(*about, python, sys.version, PYDANTIC_VERSION, own_digest())
         return json.loads((built("manifests", key, build) / "answer.json").read_text())
 
-    def _probe(self, packages: Path | None, sees_app: bool, sample: dict[str, Any] | None) -> Any:
+    def _probe(self, python: str, packages: Path | None, sees_app: bool, sample: dict[str, Any] | None) -> Any:
         seconds = float(os.environ.get("ROUTED_IMPORT_TIMEOUT", "30"))
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name).resolve()
@@ -95,7 +103,7 @@ class Reader:
             asked = {"path": path, "lent": _lent(), "answer": str(answer), "seconds": seconds, "sample": sample}
             request.write_text(json.dumps(asked))
             command: list[str | Path] = [
-                sys.executable,
+                python,
                 "-I",
                 "-B",
                 *([] if sees_app else ["-S"]),
@@ -132,6 +140,9 @@ class Reader:
             return SynthError(
                 f"{self._registry} ended its process, with status {result['died']}, when imported.\n{crash}"
             )
+        if self.target.python != HOST_PYTHON and not interpreter(self.target.python):
+            version = self.target.python
+            crash += f"\n(Read with Python {HOST_PYTHON}. If it needs {version}, run `uv python install {version}`.)"
         if result["missing"]:
             needs = shown(self.requirements.file or self.code.entry / "requirements.txt")
             fix = f"Add the package to {needs}, or the folder that holds it to the construct's include=."

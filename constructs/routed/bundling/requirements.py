@@ -32,7 +32,7 @@ def requirements_of(entry: Path) -> Requirements:
         if file.is_file():
             try:
                 lines = sorted(set(read(file)))
-            except (OSError, ValueError) as error:
+            except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
                 raise SynthError(
                     f"{shown(file)} cannot be read: {error}. It must be valid, and saved as UTF-8."
                 ) from None

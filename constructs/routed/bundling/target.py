@@ -1,6 +1,7 @@
 """The Python and platform that assets are built for, and uv, which builds for them."""
 
 import os
+import platform
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ class Target:
 
     def __str__(self) -> str:
         return f"Python {self.python} on {self.machine or 'this computer'}"
+
+    def runnable_here(self) -> "Target":
+        """Itself where Lambda's wheels load on this computer, so that one installation serves both."""
+        library, version = platform.libc_ver()
+        fits = platform.machine() == self.machine and library == "glibc" and [*map(int, version.split("."))] >= [2, 34]
+        return self if fits else Target(self.python)
 
     def uv_options(self) -> list[str]:
         options = ["--python", sys.executable, "--python-version", self.python]

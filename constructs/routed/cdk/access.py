@@ -9,6 +9,10 @@ from constructs import Construct
 
 MAX_POLICY_CHARACTERS = 10_240
 _LONGEST_ARN = 130
+VPC_ACTIONS = (
+    *("ec2:CreateNetworkInterface", "ec2:DeleteNetworkInterface", "ec2:DescribeNetworkInterfaces"),
+    *("ec2:AssignPrivateIpAddresses", "ec2:DescribeSubnets", "ec2:UnassignPrivateIpAddresses"),
+)
 
 
 class Access:
@@ -44,7 +48,8 @@ class Access:
             iam.PolicyStatement(actions=list(actions), resources=arns, conditions=own_account if restricted else None)
             for (actions, restricted), arns in sorted(self._grants.items())
         ]
-        policy = iam.Policy(scope, "Policy", statements=statements, roles=[role])
+        policy = iam.Policy(scope, "Policy", statements=statements)
+        role.attach_inline_policy(policy)  # Which an immutable role declines.
         for key, actions in self._keys.items():
             policy.add_statements(key_statement(key, sorted(actions)))
         return policy

@@ -21,6 +21,7 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk import nag
+from routed.cdk.access import VPC_ACTIONS
 from routed.cdk.alarms import Alarms
 from routed.cdk.dashboard import build_dashboard
 from routed.cdk.idempotency import idempotency_table
@@ -100,6 +101,8 @@ class RoutedFunction(Construct):
 
         stack, where = Stack.of(self), caller()
         timeout = timeout or Duration.seconds(DEFAULT_TIMEOUT)
+        if not isinstance(timeout, Duration):
+            raise SynthError(f"{where}: timeout={timeout!r} must be a Duration, such as Duration.seconds(60).")
         seconds = None if timeout.is_unresolved() else int(timeout.to_seconds())
         platform = runtime or lambda_.Runtime.PYTHON_3_14, architecture or lambda_.Architecture.ARM_64
         package = Package(self, entry, include, environment or {}, *platform, where)
@@ -108,16 +111,17 @@ class RoutedFunction(Construct):
         plan = plan_function(name, manifest, where=where, schedules=schedules, timeout=seconds, is_token=_is_token)
         resolution = Resolution(stack, plan, sources or {}, encryption_key, where)
         props = {"logging_format": lambda_.LoggingFormat.JSON, "memory_size": memory_size, **function_props}
+        checked = props | {"layers": layers or (), "environment": environment or {}}
         if problems := [
             *plan.problems,
             *resolution.problems(),
             *key_problems(plan, encryption_key),
-            *(f"{where}: {problem}" for problem in prop_problems(plan, seconds, removal_policy, props)),
+            *(f"{where}: {problem}" for problem in prop_problems(plan, seconds, removal_policy, checked)),
         ]:
             raise SynthError(*dict.fromkeys(problems))
 
         code, self.layer = package.build(plan.idempotent)
-        self.role = role or _own_role(self, in_vpc=props.get("vpc") is not None)
+        self.role = role or iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         self.log_group = log_group or logs.LogGroup(
             self, "Logs", retention=logs.RetentionDays.THREE_MONTHS, removal_policy=removal_policy
         )
@@ -150,7 +154,9 @@ class RoutedFunction(Construct):
 
         identities = {name: resource.identity for name, resource in site.resources.items()}
         folders = str(package.code.entry), [*map(str, package.include)]
-        site.shared.functions.append(Described(stack.stack_name, plan, *folders, package.environment, identities))
+        site.shared.functions.append(
+            Described(stack.stack_name, plan, *folders, package.environment, identities, package.python)
+        )
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
@@ -163,6 +169,8 @@ class RoutedFunction(Construct):
 
     def _wire(self, site: Site, metrics: bool, where: str) -> None:
         site.access.allow(self.log_group.log_group_arn, "logs:CreateLogStream", "logs:PutLogEvents")
+        if self.function.is_bound_to_vpc:
+            site.access.allow("*", *VPC_ACTIONS)
         for consumer in site.plan.consumers.values():
             kind_of(consumer.source.kind).consume(site, consumer)
         site.alarms.for_function()
@@ -182,6 +190,7 @@ class RoutedFunction(Construct):
         self.function.add_environment(VARIABLE, wiring.dumps())
         policy = site.access.attach(self, self.role)
         self.function.node.add_dependency(policy)
+        site.shared.policy_sizes[self.role.node.path] += site.access.size()
 
         def late() -> Iterator[str]:
             for arn in site.access.object_arns:  # Only now does a reference to another stack have its final form.
@@ -193,13 +202,3 @@ class RoutedFunction(Construct):
 
 def _is_token(value: object) -> bool:
     return isinstance(value, str) and not is_known(value)
-
-
-def _own_role(scope: Construct, in_vpc: bool) -> iam.Role:
-    managed = ["service-role/AWSLambdaVPCAccessExecutionRole"] if in_vpc else []
-    return iam.Role(
-        scope,
-        "Role",
-        assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"),
-        managed_policies=[*map(iam.ManagedPolicy.from_aws_managed_policy_name, managed)],
-    )

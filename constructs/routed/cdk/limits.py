@@ -22,6 +22,7 @@ _NOT_TAKEN = {
     "code": "the code comes from entry=",
     "handler": "the handler is the dispatcher",
     "events": "declare the source in the registry, and pass the resource in sources=",
+    "log_format": "use logging_format=",
     "log_retention": "pass a log_group= with that retention",
 }
 _SET_BY_SCHEDULES = ("on_failure", "on_success", "retry_attempts", "max_event_age")
@@ -37,6 +38,10 @@ def prop_problems(
         yield f"timeout is {timeout} s, and Lambda takes 1 to {MAX_TIMEOUT}."
     if removal_policy not in KEEPING:
         yield f"removal_policy={removal_policy.name} is not one that queues take. Use RETAIN or DESTROY."
+    if len(props["layers"]) > 4:
+        yield f"layers= has {len(props['layers'])}, and the dispatcher takes one of Lambda's five. Merge two."
+    if VARIABLE in props["environment"]:
+        yield f"environment= sets {VARIABLE}, which is the dispatcher's. Remove it."
     memory = props["memory_size"]
     if is_known(memory) and not 128 <= memory <= 10_240:
         yield f"memory_size={memory} must be from 128 to 10,240."
@@ -66,10 +71,10 @@ def size_problems(site: Site, where: str) -> Iterator[str]:
             f"{len(site.plan.consumers)} sources, and Lambda allows 4 KB ({MAX_ENVIRONMENT_BYTES:,}). Split the "
             "function, or move settings out of environment=."
         )
-    if (size := site.access.size()) > MAX_POLICY_CHARACTERS:
+    if (size := site.shared.policy_sizes[site.scope.role.node.path]) > MAX_POLICY_CHARACTERS:
         yield (
-            f"{where}: the policy of {site.plan.name} needs about {size:,} characters, and IAM allows a role "
-            f"{MAX_POLICY_CHARACTERS:,}. Split the function."
+            f"{where}: the role of {site.plan.name} needs about {size:,} characters, and IAM allows a role "
+            f"{MAX_POLICY_CHARACTERS:,}. Split the function, or give each function its own role."
         )
 
 

@@ -47,13 +47,17 @@ class Package:
             is_arm = platform.machine().lower() in ("aarch64", "arm64")
             self.architecture = lambda_.Architecture.ARM_64 if is_arm else lambda_.Architecture.X86_64
         else:
-            self._target = Target(self._python(runtime.name), "aarch64" if architecture.name == "arm64" else "x86_64")
+            self._target = Target(self._version(runtime.name), "aarch64" if architecture.name == "arm64" else "x86_64")
             self.runtime, self.architecture = runtime, architecture
+
+    @property
+    def python(self) -> str:
+        return self._target.python
 
     def manifest(self, has_layers: bool) -> Manifest:
         region = self._stack.region
         known = {"region": region} if is_known(region) else {}
-        reader = Reader(self.code, self._requirements, self.environment, has_layers=has_layers, **known)
+        reader = Reader(self.code, self._requirements, self.environment, self._target, has_layers=has_layers, **known)
         return reader.manifest(install=self._bundles)
 
     def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion]:
@@ -66,8 +70,9 @@ class Package:
             if self._bundles and interpreter(target.python) is None:
                 Annotations.of(shared).add_warning_v2(
                     "routed:no-bytecode",
-                    f"Python {target.python} is not installed, so the functions ship without bytecode and start "
-                    f"more slowly. Run `uv python install {target.python}`.",
+                    f"Python {target.python} is not installed, so the functions are checked with Python "
+                    f"{HOST_PYTHON}, and ship without bytecode, which slows their start. "
+                    f"Run `uv python install {target.python}`.",
                 )
             # From what is declared, not what is installed, so that a snapshot is the same on any machine.
             name = f"Layer:{digest(requirements.declared, requirements.ours, target)[:8]}"
@@ -89,7 +94,7 @@ class Package:
             )
         return _code(code), layer
 
-    def _python(self, runtime: str) -> str:
+    def _version(self, runtime: str) -> str:
         minor = runtime.removeprefix("python3.")
         if not (minor.isdigit() and int(minor) >= 11):
             raise SynthError(f"{self._where}: runtime={runtime} is not supported. Use Python 3.11 or later.")

@@ -8,7 +8,7 @@ from aws_cdk import aws_kms as kms
 
 from routed.cdk.ids import identity
 from routed.cdk.shared import KEEPING, Resource, Shared
-from routed.cdk.site import Site
+from routed.cdk.site import Site, is_known
 from routed.cdk.sources import kind_of
 from routed.plan.contracts import disagreement
 from routed.plan.function import FunctionPlan
@@ -68,7 +68,10 @@ class Resolution:
         if not kind.accepts(given):
             return None
         arn = getattr(given, kind.arn_attribute)
-        return Resource(given, arn, source, f"{place} (supplied at {self._where})", *identity(self._stack, given, arn))
+        who, short = identity(self._stack, given, arn)
+        return Resource(
+            given, arn, source, f"{place} (supplied at {self._where})", who, short, self._shared.creator_of(given)
+        )
 
     def _earlier(self, source: Source) -> Resource | None:
         found = self._shared.resources.get(str(source.resource)) if kind_of(source.kind).is_shared(source) else None
@@ -98,11 +101,24 @@ class Resolution:
                     "functions, or rename one."
                 )
         if (used := given or earlier) and used.supplied_id:
-            yield from kind.supplied_problems(source, used.construct, self._plan.consumers.get(source.name))
+            consumer = self._plan.consumers.get(source.name)
+            # What another function created is fitted to its consumer, so only its shape can be wrong.
+            yield from kind.supplied_problems(source, used.construct, None if used.creator else consumer)
+            if consumer and any(route.source and route.source.resource == source.resource for route in consumer.routes):
+                yield from self._distance_problems(source, used)
         elif kind.must_be_supplied and source.resource not in self._supplied:
             yield f'it has no table, so it would never run. Give the construct sources={{"{source.name}": table}}.'
         elif earlier and source.kind != "event" and _arn_of(earlier.key) != _arn_of(self._key):
             yield f"it is shared with {earlier.where}, which has another encryption_key. Give both the same one."
+
+    def _distance_problems(self, source: Source, resource: Resource) -> Iterator[str]:
+        for part in ("region",) if kind_of(source.kind).crosses_accounts else ("region", "account"):
+            theirs, ours = getattr(resource.construct.env, part), getattr(self._stack, part)
+            if is_known(theirs) and is_known(ours) and theirs != ours:
+                yield (
+                    f"the supplied resource is in the {part} {theirs}, and AWS cannot deliver from it to a function in "
+                    f"{ours}. Deploy the function there, or forward the messages to a resource here."
+                )
 
 
 def key_problems(plan: FunctionPlan, key: kms.IKey | None) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """What the functions of one stack share: named resources, layers, and the checks that wait for the whole app."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,6 +57,8 @@ class Shared(Construct):
         self.resources: dict[str, Resource] = {}
         self.layers: dict[Hashable, tuple[lambda_.LayerVersion, int]] = {}
         """Each with its size."""
+        self.policy_sizes: Counter[str] = Counter()
+        """By the path of the role, which functions may share."""
         self.functions: list[Described] = []
         self.late_checks: list[Callable[[], Iterable[str]]] = []
         self._app = _APPS.setdefault(self.node.root, [])
@@ -66,6 +69,11 @@ class Shared(Construct):
     def of(stack: Stack) -> "Shared":
         found = stack.node.try_find_child("Routed")
         return found if isinstance(found, Shared) else Shared(stack)
+
+    def creator_of(self, construct: object) -> Construct | None:
+        """The function of this app, if any, that created a resource."""
+        everything = (resource for shared in self._app for resource in shared.resources.values())
+        return next((each.creator for each in everything if each.construct is construct and each.creator), None)
 
     def validate(self) -> list[str]:
         problems = [problem for check in self.late_checks for problem in check()]
@@ -91,9 +99,16 @@ class Shared(Construct):
                 source = publication.source
                 resource = self.resources.get(str(source.resource))
                 prefix = f"{publication.where}: {source.label}: no function of this app consumes it"
+                namesakes = [each for each in everyone if not source.private and _consumes(each, source)]
                 if resource and resource.supplied_id and resource.source.kind == source.kind:
                     continue
-                if source.kind == "queue":
+                if namesakes:
+                    yield (
+                        f"{publication.where}: {source.label}: nothing consumes it. That of {namesakes[0].plan.name} "
+                        f"in the stack {namesakes[0].stack} is another {source.kind}: each stack has its own names. "
+                        f'To share one, give either function sources={{"{source.name}": ...}}.'
+                    )
+                elif source.kind == "queue":
                     yield (
                         f"{prefix}, so its messages would expire unread. Add a consumer to this stack, or supply "
                         f'the queue with sources={{"{source.name}": queue}}.'
@@ -102,3 +117,8 @@ class Shared(Construct):
                     Annotations.of(resource.construct).add_warning_v2(
                         "routed:unread", f"{prefix}. Unless something else does, what is published is dropped."
                     )
+
+
+def _consumes(function: Described, source: Source) -> bool:
+    consumer = function.plan.consumers.get(source.name)
+    return consumer is not None and consumer.source.kind == source.kind

@@ -6,6 +6,7 @@ from pathlib import Path
 from routed.bundling.files import collect
 from routed.bundling.reader import Reader
 from routed.bundling.requirements import requirements_of
+from routed.bundling.target import Target
 from routed.cli.deployed import DeployedSource, Deployment
 from routed.cli.output import MISUSED, CommandError, print_json, say
 from routed.cli.project import Project
@@ -38,7 +39,7 @@ def send_message(
     routed = _routes(project.describe(), deployment.name, deployed, key)
     for _, function, route in routed:
         code = collect(Path(function.entry), map(Path, function.include), "routed send")
-        reader = Reader(code, requirements_of(code.entry), function.environment)
+        reader = Reader(code, requirements_of(code.entry), function.environment, Target(function.python))
         if problem := reader.sample_problem(source=source, key=route.key, body=body):
             raise CommandError(f"nothing was sent: {function.plan.name} would reject it: {problem}.", MISUSED)
 

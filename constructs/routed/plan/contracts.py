@@ -53,8 +53,8 @@ def channel_problems(channel: Channel) -> Iterator[str]:
         prefix = f"{other.where}: {other.source.label} of {other.function}: "
         if one.source.kind == "queue":
             yield (
-                f"{prefix}{one.function} consumes it too, at {one.where}, so each would take a share of the "
-                "other's messages. Keep one consumer, or use a Topic."
+                f"{prefix}another function consumes it too, {one.function} at {one.where}, so each would take "
+                "a share of the other's messages. Keep one consumer, or use a Topic."
             )
         for mine, theirs in product(other.blob_filters(), one.blob_filters()) if one.source.kind == "blob" else ():
             if mine[0] == theirs[0] and overlap(mine[1:], theirs[1:]):

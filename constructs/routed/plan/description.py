@@ -26,6 +26,7 @@ class Described:
     environment: dict[str, str]
     identities: dict[str, str]
     """`destination_id` to a value that is equal for one resource throughout the app."""
+    python: str
 
     def locate(self, source: Source) -> Hashable:
         return self.identities.get(destination_id(source)) or (self.stack, self.plan.name, source.name)

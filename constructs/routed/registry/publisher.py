@@ -32,6 +32,8 @@ class Publisher(Generic[T]):
                 f'{self.source.label} is published with the key "{self.key}", but an event\'s key is its '
                 f'detail type. Write "{self.source.detail_type}".'
             )
+        if isinstance(self.source, Event) and str(self.source.source).startswith("aws."):
+            raise RegistryError(f'{self.source.label}: only AWS publishes under "aws.". Choose a source of your own.')
         self.adapter = adapter_for(self.model)
 
     def send(self, payload: T, *, group: str | None = None) -> None:

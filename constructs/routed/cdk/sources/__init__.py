@@ -20,6 +20,8 @@ class Kind:
     """The construct's attribute that lists these resources by name."""
     holds_messages: ClassVar[bool] = True
     must_be_supplied: ClassVar[bool] = False
+    crosses_accounts: ClassVar[bool] = True
+    """Whether a function can consume one that belongs to another account."""
 
     def accepts(self, resource: object) -> bool:
         return bool(self.arn_attribute) and hasattr(resource, self.arn_attribute)

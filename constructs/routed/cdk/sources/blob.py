@@ -30,6 +30,7 @@ _CDK_HANDLER = "BucketNotificationsHandler050a0587b7544547bf325f094a3db834"
 
 class BlobKind(Kind):
     interface, arn_attribute, exposed_as = "an s3.IBucket", "bucket_arn", "buckets"
+    crosses_accounts = False
 
     def create(self, site: Site, scope: Construct, source: Source) -> s3.Bucket:
         return new_bucket(site, scope, construct_id("Bucket", source.name))
@@ -51,7 +52,8 @@ class BlobKind(Kind):
         nag.acknowledge(site.stack.node.find_child(_CDK_HANDLER).node.find_child("Role"), nag.NOTIFICATIONS_ROLE)
 
         for blob in (each for each, route in consumer.declarations(Blob) if route.key != "removed"):
-            literal = re.split(r"[$?]", blob.prefix)[0]  # These mean something in a policy.
+            # $ starts a variable in a policy, and CDK cannot acknowledge a finding that has a space in it.
+            literal = re.sub(r"[$\s]", "?", blob.prefix)
             site.access.allow_objects(f"{resource.arn}/{literal}*", "s3:GetObject", "s3:GetObjectVersion")
             site.access.allow_key(bucket.encryption_key)
         site.shared.late_checks.append(lambda: _erasure_problems(consumer, bucket))

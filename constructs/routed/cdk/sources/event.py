@@ -7,7 +7,7 @@ from constructs import Construct
 
 from routed.cdk import queues
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, policy_of
+from routed.cdk.site import Site, is_known, policy_of
 from routed.cdk.sources import Kind
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Event, Source
@@ -15,7 +15,7 @@ from routed.registry.sources import Event, Source
 
 class EventKind(Kind):
     interface, arn_attribute, exposed_as = "an events.IEventBus", "event_bus_arn", "buses"
-    holds_messages = False
+    holds_messages = crosses_accounts = False
 
     def is_shared(self, source: Source) -> bool:
         return True
@@ -46,6 +46,8 @@ class EventKind(Kind):
             # Not targets=, which adds a statement for each rule until the queue's policy is too long.
             settings: Any = rule.node.default_child
             settings.targets = [target]
+            if bus.supplied_id and is_known(bus.arn):  # Its name alone would mean this account's bus of that name.
+                settings.event_bus_name = bus.arn
             rule.node.add_dependency(*policies)
             bus.listeners.add(rule)
         site.output(consumer, buses=dict(sorted(buses.items())), queue=queue.queue_arn)

@@ -47,7 +47,7 @@ class QueueKind(Kind):
         resource, label = site.resource(consumer.source), f"{consumer.where}: {consumer.source.label}"
         queue = resource.construct
         redrive = getattr(queue, "dead_letter_queue", None)
-        if not resource.supplied_id:
+        if resource.creator:
             if resource.creator is not site.scope:
                 queues.fit(queue, consumer)
         elif redrive is None:

@@ -33,12 +33,9 @@ class TopicKind(Kind):
 
     def consume(self, site: Site, consumer: Consumer) -> None:
         resource = site.resource(consumer.source)
-        topic = resource.construct
-        account, region = topic.env.account, topic.env.region
-        from_afar = resource.supplied_id and is_known(account)
-        queue, dead_letters = queues.buffer(
-            site, consumer, "sns.amazonaws.com", account if from_afar else site.stack.account, resource.arn
-        )
+        owner = resource.construct.env.account
+        account = owner if is_known(owner) else site.stack.account
+        queue, dead_letters = queues.buffer(site, consumer, "sns.amazonaws.com", account, resource.arn)
         # L1, because sns.Subscription would add a second statement to the dead-letter queue's policy.
         subscription = sns.CfnSubscription(
             site.scope,
@@ -47,7 +44,6 @@ class TopicKind(Kind):
             protocol="sqs",
             endpoint=queue.queue_arn,
             redrive_policy={"deadLetterTargetArn": dead_letters.queue_arn},
-            region=region if is_known(region) and region != site.stack.region else None,
         )
         subscription.node.add_dependency(policy_of(queue), policy_of(dead_letters))
         resource.listeners.add(subscription)

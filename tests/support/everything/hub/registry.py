@@ -22,6 +22,7 @@ def spread(job: Job):
         publisher.send(job)
 
 
+@event_registry.on(Blob("uploads", prefix="my photos/"), "created")
 @event_registry.on(Blob("uploads", prefix="in/"))
 def upload(blob: BlobEvent):
     finished("uploads", blob.key)
