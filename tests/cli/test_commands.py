@@ -52,7 +52,7 @@ def test_help_has_an_example(command):
     [
         (["routes"], 2, "no cdk.json"),
         (["init", "."], 2, "app.py exists"),
-        (["status", "--profile", "nobody"], 1, "nobody"),
+        (["status", "--profile", "nobody"], 2, "nobody"),
         (["status"], 1, "Could not connect"),
     ],
 )

@@ -59,3 +59,16 @@ def test_dev_deploys_follows_the_logs_redeploys_and_stops(tmp_path, monkeypatch)
     assert (dev.returncode, output.read_text().startswith("MiniStack is not AWS")) == (0, True)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(settings["AWS_ENDPOINT_URL"].rpartition(":")[2])))
+
+
+def test_the_emulator_does_not_outlive_a_killed_parent():
+    code = "from routed.cli.emulator import *\nwith running_emulator() as it: print(it.endpoint, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        address = "127.0.0.1", int(parent.stdout.readline().rpartition(b":")[2])
+        parent.kill()
+
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(address) != 0
+
+    assert eventually(is_closed, 20)

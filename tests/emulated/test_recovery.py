@@ -30,15 +30,16 @@ def test_fire_runs_a_schedule_or_says_why_not(app):
 def test_a_broken_handler_fills_the_dead_letters_and_looking_removes_nothing(app):
     app.send("jobs", *({"id": f"lost{n}", "do": "until-mended"} for n in range(1000)))
     app.send("jobs", {"id": "[bold]\x9b31m", "do": "reject"}, "\x9b2J[red]", key="Once")
+    app.send("ordered", {"id": "stays"}, key="Other", group="g")
     app.send("ordered", *({"id": f"fifo{n:02}", "do": "until-mended"} for n in range(25)), group="g")
-    eventually(lambda: (app.held("jobs", dead=True), app.held("ordered", dead=True)) == (1002, 25), 300)
+    eventually(lambda: (app.held("jobs", dead=True), app.held("ordered", dead=True)) == (1002, 26), 300)
 
     groups = app.routed("dlq", "list", "jobs", "--json")
     assert (groups[0]["key"], groups[0]["reason"], groups[0]["count"]) == ("Job", "told to", 1000)
     assert "\\x9b2J[red]" in app.routed("dlq", "show", "jobs", "--key", "Once")
-    assert "15 more" in app.routed("dlq", "list", "ordered")
+    assert "16 more" in app.routed("dlq", "list", "ordered")
     status = {each["source"]: each["dead_letters"] for each in app.routed("status", "--json")}
-    assert (status["jobs"], status["ordered"], status["feed"], status["invoke"]) == (1002, 25, 0, None)
+    assert (status["jobs"], status["ordered"], status["feed"], status["invoke"]) == (1002, 26, 0, None)
 
 
 def test_a_redrive_ends_although_its_messages_fail_again(app):
@@ -68,9 +69,10 @@ def test_a_redrive_that_is_killed_loses_nothing_and_a_second_finishes_it(app):
     assert handled.total() <= 1010
 
 
-def test_a_fifo_group_is_redriven_in_order(app):
-    app.routed("dlq", "redrive", "ordered")
+def test_a_fifo_group_is_redriven_in_order_past_a_message_that_stays(app):
+    app.routed("dlq", "redrive", "ordered", "--key", "Job")
     eventually(lambda: app.held("ordered") == 0)
+    assert [each["key"] for each in app.letters("ordered")] == ["Other"]
     assert app.finished("ordered") == [f"fifo{n:02}" for n in range(25)]
 
 
@@ -119,6 +121,7 @@ def test_stream_records_are_replayed_in_order_from_objects_in_lambdas_format(app
         "101",
         "102",
     ]
+    assert [each["reason"] for each in app.routed("dlq", "show", "feed", "98", "--json")] == ["told to"]
     app.routed("dlq", "redrive", "feed", "--id", "102")
     assert app.finished("feed", "r")[-1] == "r102"
 

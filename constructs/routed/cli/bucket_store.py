@@ -43,6 +43,7 @@ class BucketStore:
         """To the function, since the stream's other consumers have seen these records."""
         stopped: set[str | None] = set()
         replayed: set[str] = set()
+        reasons: dict[str, str] = {}
 
         def replay(letter: DeadLetter) -> str | None:
             if letter.replay is None:
@@ -62,9 +63,15 @@ class BucketStore:
             answer = response if isinstance(response, dict) else {}
             if not answer.get("permanent"):  # As on the live stream, a rejected record holds up no other.
                 stopped.add(letter.group)
-            return f"it failed again: {error or answer.get('reason')}"
+            reasons[letter.id] = str(error or answer.get("reason"))
+            return f"it failed again: {reasons[letter.id]}"
 
-        return self._remove(wanted, replay, advance)
+        outcome = self._remove(wanted, replay, advance)
+        for holder in self._objects:  # An object has one reason, so only one with a single record gets the new one.
+            left = list(holder.letters.values())
+            if len(left) == 1 and reasons.get(left[0].id, left[0].reason) != left[0].reason:
+                self._save(holder, routed={"reason": reasons[left[0].id], "key": left[0].key})
+        return outcome
 
     def purge(self, wanted: Wanted, advance: Advance) -> Outcome:
         return self._remove(wanted, lambda letter: None, advance)
@@ -91,14 +98,16 @@ class BucketStore:
                 self._save(holder)
         return outcome
 
-    def _save(self, holder: _Object) -> None:
+    def _save(self, holder: _Object, **changes: object) -> None:
         """Write the object again with the records that are left, or delete it."""
         if not holder.letters:
             self._deployment.call("s3", "delete_object", Bucket=self._bucket, Key=holder.name)
             return
         _, rest = failure_object([letter.replay for letter in holder.letters.values()], {}, "")
         body = json.loads(holder.data) | {name: rest[name] for name in rest if name == "payload" or "BatchInfo" in name}
-        self._deployment.call("s3", "put_object", Bucket=self._bucket, Key=holder.name, Body=json.dumps(body).encode())
+        self._deployment.call(
+            "s3", "put_object", Bucket=self._bucket, Key=holder.name, Body=json.dumps(body | changes).encode()
+        )
 
     def _in_order(self) -> list[tuple[_Object, int, DeadLetter]]:
         everything = [(holder, index, letter) for holder in self._objects for index, letter in holder.letters.items()]

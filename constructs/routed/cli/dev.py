@@ -61,10 +61,10 @@ def _watch(root: Path, changes: "queue.SimpleQueue[str]", stop: threading.Event)
 
     def matters(change: Change, path: str) -> bool:
         relative = Path(path).relative_to(root)
-        # At the top, only what can be part of the app: a redirected log there would redeploy for ever.
-        return ignored(change, str(relative)) and (
-            len(relative.parts) > 1 or relative.suffix in (".py", ".json", ".toml")
-        )
+        if len(relative.parts) == 1:  # At the top, a sample message or a redirected log is no part of the app.
+            return relative.suffix in (".py", ".toml") or relative.name in ("cdk.json", "cdk.context.json")
+        return ignored(change, str(relative)) and not relative.parts[0].startswith((".", "pytest-cache-files-"))
 
-    for batch in watch(root.resolve(), watch_filter=matters, stop_event=stop):
-        changes.put(str(Path(next(iter(batch))[1]).relative_to(root)))
+    for batch in watch(root, watch_filter=matters, stop_event=stop):
+        changed = max((Path(path) for _, path in batch), key=Path.is_file)  # Not an editor's temporary file.
+        changes.put(str(changed.relative_to(root)))

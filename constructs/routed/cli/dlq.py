@@ -29,13 +29,18 @@ class Selection:
     def __call__(self, letter: DeadLetter) -> bool:
         self._met_keys.add(letter.key or "")
         self._met_ids.update({letter.id} & set(self.ids))
-        return self.key in (None, letter.key) and (not self.ids or letter.id in self.ids)
+        return self.key in (None, letter.key or "") and (not self.ids or letter.id in self.ids)
+
+    @property
+    def nothing(self) -> str:
+        """After a pass that found none."""
+        return "No dead letters match." if self._met_keys else "No dead letters."
 
     def check(self) -> None:
         """After a pass: say what was asked for and is not there."""
         if missing := [each for each in self.ids if each not in self._met_ids]:
             raise CommandError(f"no dead letter has the id {quoted(missing)}.")
-        if self.key and self._met_keys and self.key not in self._met_keys:
+        if self.key is not None and self._met_keys and self.key not in self._met_keys:
             note(f'No dead letter has the key "{self.key}".{nearest(self.key, self._met_keys - {""})}', "yellow")
 
 
@@ -58,10 +63,10 @@ def list_letters(deployment: Deployment, name: str | None, selection: Selection,
         names = ("function", "source", "key", "reason")
         print_json([dict(zip(names, about, strict=True)) | {"count": len(ids), "ids": ids} for about, ids in rows])
     elif rows:
-        cells = ((function, source, key, len(ids), reason) for (function, source, key, reason), ids in rows)
+        cells = ((function, source, key or "(none)", len(ids), reason) for (function, source, key, reason), ids in rows)
         print_table(("Function", "Source", "Key", "Count", "Reason"), cells)
     else:
-        say("No dead letters.")
+        say(selection.nothing)
     selection.check()
 
 
@@ -76,14 +81,15 @@ def show_letters(deployment: Deployment, name: str, selection: Selection, limit:
             say("\n".join(f"{name}: {inert(value)}" for name, value in letter.items() if value), "bold")
             say(f"{body}\n")
         if not shown:
-            say("No dead letters.")
+            say(selection.nothing)
     selection.check()
 
 
 def redrive_letters(deployment: Deployment, name: str, selection: Selection, rate: float | None, dry_run: bool) -> None:
     stores, pace = _stores(deployment, name), Pace(rate)
     if dry_run:
-        say(f"Would redrive {sum(1 for _ in _letters(stores, selection))} dead letters of {name}.")
+        count = sum(1 for _ in _letters(stores, selection))
+        say(f"Would redrive {_counted(count)}{_behind(stores)} of {name}.")
         return selection.check()
     return _remove(
         stores, "Redriving", "Redrove", selection, lambda store, count: store.redrive(selection, pace, count)
@@ -95,14 +101,13 @@ def purge_letters(deployment: Deployment, name: str, selection: Selection, confi
     ids = {letter.id for _, letter in _letters(stores, selection)}
     selection.check()
     if not ids:
-        return say("No dead letters.")
-    behind = any(store.unseen for _, store in stores)
-    more = ", and any that match behind them in their FIFO groups," if behind else ""
-    if not confirm(f"Delete {len(ids)} dead letters{more} of {name} in {deployment.name} for good?"):
+        return say(selection.nothing)
+    behind = _behind(stores)
+    if not confirm(f"Delete {_counted(len(ids))}{behind} of {name} in {deployment.name} for good?"):
         raise CommandError("nothing was deleted.")
 
     def wanted(letter: DeadLetter) -> bool:
-        return selection(letter) and (behind or letter.id in ids)  # Not what arrived while the question stood.
+        return selection(letter) and (bool(behind) or letter.id in ids)  # Not what arrived while the question stood.
 
     return _remove(stores, "Deleting", "Deleted", selection, lambda store, count: store.purge(wanted, count))
 
@@ -128,8 +133,12 @@ def _remove(
     left = 0
     for source, store in stores:
         with counting(f"{doing} {source.label}", store.count()) as advance:
-            outcome = act(store, advance)
-        say(f"{did} {outcome.removed} dead letters of {source.label}.")
+            try:
+                outcome = act(store, advance)
+            except KeyboardInterrupt:
+                note("Interrupted. Nothing is lost: run it again to finish.", "yellow")
+                raise
+        say(f"{did} {_counted(outcome.removed)} of {source.label}.")
         for cause, count in outcome.kept.most_common():
             say(f"Kept {count}: {inert(cause)}", "yellow")
         if store.unseen:
@@ -137,7 +146,15 @@ def _remove(
         left += outcome.kept.total() + (0 if selection.ids else store.unseen)
     selection.check()
     if left:
-        raise CommandError(f"{left} dead letters are still there.")
+        raise CommandError(f"{_counted(left)} {'is' if left == 1 else 'are'} still there.")
+
+
+def _counted(count: int) -> str:
+    return f"{count} dead letter{'s' * (count != 1)}"
+
+
+def _behind(stores: Stores) -> str:
+    return ", and any that match behind them in their FIFO groups," if any(each.unseen for _, each in stores) else ""
 
 
 def _unseen(source: DeployedSource, store: Store) -> str:

@@ -28,6 +28,12 @@ MiniStack is not AWS. It ignores stream checkpoints, bisection, stream failure d
 enforces no IAM, accepts invalid templates, and runs functions on this Python with its packages in view.
 Test those with routed.testing.Harness and `cdk synth`."""
 _START_SECONDS = 60
+# Its input closes when this process ends, even by SIGKILL, and it then ends itself and its functions.
+_TETHERED = """
+import os, runpy, signal, threading
+threading.Thread(target=lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
+runpy.run_module("ministack", run_name="__main__")
+"""
 
 
 class Emulator:
@@ -110,10 +116,10 @@ def running_emulator(port: int = 0) -> Iterator[Emulator]:
         log = Path(scratch, "ministack.log")
         with log.open("wb") as sink:
             process = subprocess.Popen(
-                [sys.executable, "-m", "ministack"],
+                [sys.executable, "-c", _TETHERED],
                 cwd=scratch,
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=sink,
                 stderr=sink,
                 start_new_session=True,
@@ -125,7 +131,7 @@ def running_emulator(port: int = 0) -> Iterator[Emulator]:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # It keeps nothing that is worth a gentler end.
-            process.wait()
+            process.communicate()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from routed.cli.output import FAILED, CommandError, inert, note
+from routed.cli.output import FAILED, MISUSED, CommandError, inert, note
 from routed.registry.errors import RoutedError
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ app = typer.Typer(
 dlq = typer.Typer(help="Read and recover dead letters.", epilog="Example: routed dlq list", no_args_is_help=True)
 app.add_typer(dlq, name="dlq")
 
+_SLIPS = ("ProfileNotFound", "InvalidRegionError", "NoRegionError", "FileNotFoundError", "IsADirectoryError")
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Stack = Annotated[
     str | None, Option("--stack", "-s", envvar="ROUTED_STACK", help="The deployed stack, if there are several.")
@@ -32,7 +33,7 @@ Region = Annotated[str | None, Option(help="The AWS region.")]
 Function = Annotated[str | None, Option(help="Only this function, by its construct id.")]
 Context = Annotated[list[str] | None, Option("--context", "-c", help="CDK context, as KEY=VALUE.")]
 Source = Annotated[str, Argument(help='The source\'s name; "schedules" and "eventbridge" for those kinds.')]
-Key = Annotated[str | None, Option(help="Only dead letters with this key.")]
+Key = Annotated[str | None, Option(help="Only dead letters with this key; '' for those with none.")]
 Ids = Annotated[list[str] | None, Option("--id", help="Only the dead letter with this id. Repeatable.")]
 
 
@@ -40,6 +41,21 @@ def _deployment(stack: str | None, profile: str | None, region: str | None, func
     from routed.cli.deployed import Deployment
 
     return Deployment(stack, profile, region, function)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("routed-function"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command(epilog="Example: routed init shop")
@@ -86,7 +102,7 @@ def dev(
 @app.command(epilog="Example: routed send orders Order.Placed order.json")
 def send(
     source: Source,
-    key: Annotated[str, Argument(help='The route\'s key, or "*" to send none.')],
+    key: Annotated[str, Argument(help='The route\'s key, or "*" to leave that to the body.')],
     file: Annotated[typer.FileBinaryRead, Argument(help='The body, or "-" for standard input.')],
     group: Annotated[str | None, Option(help="The FIFO group or partition key.")] = None,
     stack: Stack = None,
@@ -209,4 +225,5 @@ def main() -> None:
         if not (is_from_aws or isinstance(error, RoutedError | OSError)):
             raise
         note(f"routed: {error}", "red")
-        sys.exit(error.status if isinstance(error, CommandError) else FAILED)
+        is_a_slip = type(error).__name__ in _SLIPS
+        sys.exit(error.status if isinstance(error, CommandError) else MISUSED if is_a_slip else FAILED)

@@ -39,7 +39,7 @@ class QueueStore:
         self._held: dict[str, Message] = {}
         """Received and not deleted. SQS has no way to look but to hide a message, and to show it again afterwards."""
         self._stopped_groups: set[str | None] = set()
-        self.unseen = 0
+        self._removed = self.unseen = 0
 
     def count(self) -> int:
         return sum(queue_counts(self._deployment, self._arn))
@@ -80,7 +80,7 @@ class QueueStore:
                 deleted = self._each("delete_message_batch", done)
                 for message in deleted:
                     del self._held[message["MessageId"]]
-                outcome.removed += len(deleted)
+                outcome.removed = self._removed = self._removed + len(deleted)
                 outcome.kept.update(["it could not be deleted"] * (len(done) - len(deleted)))
                 advance(len(batch))
         return outcome
@@ -92,32 +92,38 @@ class QueueStore:
         cutoff = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp() + 1
         if lease:
             time.sleep(1)  # SQS's clock is read to the second, and every copy must be sent after the cutoff.
-        total, seen, newer = visible + hidden, set[str](), 0
+        total, seen, passed_over = visible + hidden, set[str](), 0
         hold = min(LEASE_SECONDS + int(total * (1 / _READ_PER_SECOND + seconds_each)), _LONGEST_HOLD)
         patience = time.monotonic() + (max(hold, lease or 0) + 5 if hidden else 0)
         if hidden:
             note(f"{hidden} dead letters of {self._source.label} are in another reader's hands; waiting for them too.")
+        reached = removed_before = 0
         try:
-            while newer <= 2 * total + 1000:
+            while passed_over <= 12 * total + 1000:
                 batch = self._poll(size, lease or hold)
                 fresh = [each for each in batch if each["MessageId"] not in seen]
                 old = [each for each in fresh if int(each["Attributes"]["SentTimestamp"]) < cutoff * 1000]
                 seen.update(each["MessageId"] for each in fresh)
-                newer += len(batch) - len(old)
+                reached, passed_over = reached + len(old), passed_over + len(batch) - len(old)
                 if old:
                     yield old
                 if lease:
                     self._each("change_message_visibility_batch", self._still_held(batch), VisibilityTimeout=hold)
-                if not batch and (time.monotonic() > patience or not self._others_hold_any()):
+                if batch or (time.monotonic() < patience and self._others_hold_any()):
+                    continue
+                # A FIFO group shows nothing behind held messages; once some have gone, its next ten reach further.
+                if not (self._fifo and self._held and reached < total and self._removed > removed_before):
                     break
-            self.unseen = max(self.count() - len(self._held), 0) if self._out_of_reach(hidden) else 0
+                removed_before = self._removed
+                self._release()
+            blocked = (self._fifo and self._held) or (hidden and self._others_hold_any())
+            self.unseen = max(total - reached, 0) if blocked else 0
         finally:
-            self._each("change_message_visibility_batch", list(self._held.values()), VisibilityTimeout=0)
-            self._held.clear()
+            self._release()
 
-    def _out_of_reach(self, hidden_at_first: int) -> bool:
-        """A FIFO group shows nothing behind the messages that are held."""
-        return (self._fifo and bool(self._held)) or (hidden_at_first > 0 and self._others_hold_any())
+    def _release(self) -> None:
+        self._each("change_message_visibility_batch", list(self._held.values()), VisibilityTimeout=0)
+        self._held.clear()
 
     def _others_hold_any(self) -> bool:
         return queue_counts(self._deployment, self._arn)[1] > len(self._held)

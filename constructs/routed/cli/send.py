@@ -1,6 +1,8 @@
 """`routed send`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from routed.bundling.files import collect
@@ -12,12 +14,12 @@ from routed.cli.output import MISUSED, CommandError, print_json, say
 from routed.cli.project import Project
 from routed.plan.description import Described
 from routed.registry.delivery import Reject
-from routed.registry.errors import nearest
+from routed.registry.errors import PublishError, nearest
 from routed.registry.manifest import RouteInfo
 from routed.registry.sources import Event
 from routed.runtime.decoding import text_of
-from routed.runtime.keys import KEY
-from routed.runtime.publishing import send_all
+from routed.runtime.keys import KEY, peek, showable
+from routed.runtime.publishing import entries_for, send_all
 from routed.runtime.senders import SENDERS, with_fields
 
 _INSTEAD = {"schedule": "Use `routed fire KEY`", "blob": "Put an object in the bucket", "change": "Write to the table"}
@@ -36,7 +38,7 @@ def send_message(
     except Reject as rejected:
         raise CommandError(f"nothing was sent: {rejected.reason}.", MISUSED) from None
 
-    routed = _routes(project.describe(), deployment.name, deployed, key)
+    routed = _routes(project.describe(), deployment.name, deployed, key or showable(peek(body)))
     for _, function, route in routed:
         code = collect(Path(function.entry), map(Path, function.include), "routed send")
         reader = Reader(code, requirements_of(code.entry), function.environment, Target(function.python))
@@ -49,13 +51,29 @@ def send_message(
     [(address, (target, route))] = addresses.items()
     assert route.source is not None
     if target.kind == "invoke":
-        request = with_fields(body, {KEY: key} if key else {})
-        response, error = deployment.invoke(target, request.encode() if isinstance(request, str) else request)
-        if error:
-            raise CommandError(f"{target.function} failed: {error}")
-        return print_json(response)
-    send_all(SENDERS[target.kind](deployment.call, route.source, address, group), key, [body], time.sleep)
+        return _invoke(deployment, target, key, body)
+    sender = SENDERS[target.kind](deployment.call, route.source, address, group)
+    with _as_wrong_input():
+        entries = entries_for(sender, key, [body])
+    send_all(sender, entries, time.sleep)
     return say(f"Sent {key or 'a message'} to {route.source.label}.")
+
+
+def _invoke(deployment: Deployment, target: DeployedSource, key: str | None, body: str) -> None:
+    with _as_wrong_input():
+        request = with_fields(body, {KEY: key} if key else {})
+    response, error = deployment.invoke(target, request.encode() if isinstance(request, str) else request)
+    if error:
+        raise CommandError(f"{target.function} failed: {error}")
+    print_json(response)
+
+
+@contextmanager
+def _as_wrong_input() -> Iterator[None]:
+    try:
+        yield
+    except PublishError as error:
+        raise CommandError(str(error), MISUSED) from None
 
 
 def _routes(
@@ -74,7 +92,8 @@ def _routes(
         if route := consumer.route_for(key or target.default_key):
             found.append((target, function, route))
     if not found:
-        raise CommandError(f'"{deployed[0].source}" has no key "{key or "*"}".{nearest(key, keys)}', MISUSED)
+        problem = f'has no key "{key}".{nearest(key, keys)}' if key else "needs a key, and the body has no event_type."
+        raise CommandError(f'"{deployed[0].source}" {problem}', MISUSED)
     return found
 
 

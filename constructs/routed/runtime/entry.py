@@ -9,14 +9,16 @@ from routed.registry.module import registries_of
 from routed.runtime.dispatcher import Dispatcher
 from routed.runtime.wiring import VARIABLE, Wiring
 
+
+class _Readable(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        context = filter(None, (getattr(record, name, None) for name in ("source", "key", "message_id")))
+        return f"{record.levelname} [{' '.join(map(str, context))}] {record.message}"
+
+
 if not logging.root.handlers:  # Lambda installs one; emulators do not.
     _plain = logging.StreamHandler()
-    _plain.setFormatter(
-        logging.Formatter(
-            "%(levelname)s [%(source)s %(key)s %(message_id)s] %(message)s",
-            defaults=dict.fromkeys(("source", "key", "message_id"), "-"),
-        )
-    )
+    _plain.setFormatter(_Readable())
     logging.basicConfig(level=logging.INFO, handlers=[_plain])
     logging.getLogger("botocore").setLevel(logging.WARNING)
 

@@ -29,10 +29,11 @@ def publish(
 ) -> None:
     sender = SENDERS[publisher.source.kind](invocation.call, publisher.source, arn, group)
     bodies = [_serialize(publisher, payload) for payload in payloads]
-    send_all(sender, publisher.key, bodies, invocation.aws.pause)
+    send_all(sender, entries_for(sender, publisher.key, bodies), invocation.aws.pause)
 
 
-def send_all(sender: Sender, key: str | None, bodies: Sequence[str | bytes], pause: Callable[[float], None]) -> None:
+def entries_for(sender: Sender, key: str | None, bodies: Sequence[str | bytes]) -> list[Entry]:
+    """Raises PublishError if the destination would refuse any."""
     label = sender.source.label
     if sender.group is not None and not (isinstance(sender.group, str) and sender.group):
         raise PublishError(f"{label}: group must be a string that is not empty.")
@@ -44,7 +45,11 @@ def send_all(sender: Sender, key: str | None, bodies: Sequence[str | bytes], pau
                 f"{label}: message {index + 1} of {len(entries)} is {size:,} bytes, and the limit is "
                 f"{sender.max_message_bytes:,}. Nothing was sent. Store the data in S3 and send its key."
             )
-    sent = 0
+    return entries
+
+
+def send_all(sender: Sender, entries: list[Entry], pause: Callable[[float], None]) -> None:
+    label, sent = sender.source.label, 0
     for batch in batches(entries, 1 if sender.ordered else sender.max_entries, sender.max_call_bytes, sender.size):
         if refused := _send(sender, batch, pause):
             sent += len(batch) - len(refused)

@@ -150,7 +150,7 @@ def with_fields(body: str | bytes, fields: Mapping[str, str]) -> str | bytes:
     if not isinstance(value, dict):
         if KEY in fields:
             raise PublishError(
-                "a stream record carries its key in its data, so it must be a JSON object or have no key"
+                "here the key goes in the body, which must be a JSON object. Give each element of an array its own."
             )
         return body
     if KEY in fields and value.get(KEY, fields[KEY]) != fields[KEY]:
