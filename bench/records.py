@@ -39,8 +39,10 @@ def floor(model: type[BaseModel], stream: bool) -> Handler:
     return from_stream if stream else from_queue
 
 
-def ours(models: Models, source: Source) -> Handler:
+def ours(models: Models, source: Source, middleware: bool = False) -> Handler:
     registry = EventRegistry()
+    if middleware:
+        registry.use(lambda delivery, call_next: call_next())
     for key, model in models.items():
         registry.register(key, handle, model, source=source)
     return wired(registry)
@@ -92,11 +94,11 @@ def per_record(handler: Handler, event: Any) -> float:
     return spent / repeats / count
 
 
-def compare(title: str, models: Models, event: Any, *, peers: bool = True) -> None:
+def compare(title: str, models: Models, event: Any, *, peers: bool = True, middleware: bool = False) -> None:
     stream = "kinesis" in event["Records"][0]
     rivals = {
         "floor": floor(next(iter(models.values())), stream),
-        "routed": ours(models, Stream("orders") if stream else Queue("orders")),
+        "routed": ours(models, Stream("orders") if stream else Queue("orders"), middleware),
     }
     if peers:
         rivals["Powertools"] = powertools(models, stream, not event["Records"][0].get("messageAttributes"))
@@ -122,6 +124,7 @@ def run() -> None:
     compare("SQS by attribute, batch of 10", kinds(1), queue_event(10))
     compare("SQS, key in the body, ten types, batch of 100", kinds(10), queue_event(100, 10, in_body=True))
     compare("SQS by attribute, Decimal prices, batch of 100", kinds(1, ExactOrder), queue_event(100))
+    compare("SQS by attribute, one middleware, batch of 100", kinds(1), queue_event(100), peers=False, middleware=True)
     for routes in (10, 1000):
         models: Models = dict.fromkeys((f"Order.{number}" for number in range(routes)), Order)
         compare(f"{routes:,} routes by attribute, batch of 1,000", models, queue_event(1000, routes), peers=False)

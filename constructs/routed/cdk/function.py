@@ -25,11 +25,12 @@ from routed.cdk.access import VPC_ACTIONS
 from routed.cdk.alarms import Alarms
 from routed.cdk.dashboard import build_dashboard
 from routed.cdk.idempotency import idempotency_table
+from routed.cdk.internals import is_known
 from routed.cdk.limits import prop_problems, size_problems
 from routed.cdk.packaging import Folder, Package
 from routed.cdk.resolution import Resolution, key_problems
 from routed.cdk.shared import Shared
-from routed.cdk.site import Site, is_known
+from routed.cdk.site import Site
 from routed.cdk.sources import kind_of
 from routed.plan.consumer import DEFAULT_TIMEOUT
 from routed.plan.description import Described

@@ -8,8 +8,9 @@ from typing import Any
 from aws_cdk import RemovalPolicy
 
 from routed.cdk.access import MAX_POLICY_CHARACTERS
+from routed.cdk.internals import is_known, setting
 from routed.cdk.shared import KEEPING
-from routed.cdk.site import Site, is_known, setting
+from routed.cdk.site import Site
 from routed.plan.consumer import MAX_TIMEOUT
 from routed.plan.function import FunctionPlan
 from routed.runtime.wiring import VARIABLE

@@ -14,8 +14,8 @@ from routed.bundling.files import absolute, collect
 from routed.bundling.reader import PLACEHOLDER, Reader
 from routed.bundling.requirements import requirements_of
 from routed.bundling.target import HOST_PYTHON, Target, interpreter
+from routed.cdk.internals import is_known
 from routed.cdk.shared import Shared
-from routed.cdk.site import is_known
 from routed.plan.description import LOCAL_CONTEXT
 from routed.plan.errors import SynthError
 from routed.registry.manifest import Manifest

@@ -9,7 +9,8 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, keep
+from routed.cdk.internals import keep
+from routed.cdk.site import Site
 from routed.plan.consumer import DEAD_LETTER_RETENTION_DAYS, QUEUE_RETENTION_DAYS, Consumer
 from routed.runtime.batching import SQS_BYTES
 

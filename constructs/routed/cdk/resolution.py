@@ -7,8 +7,9 @@ from aws_cdk import Stack
 from aws_cdk import aws_kms as kms
 
 from routed.cdk.ids import identity
+from routed.cdk.internals import is_known
 from routed.cdk.shared import KEEPING, Resource, Shared
-from routed.cdk.site import Site, is_known
+from routed.cdk.site import Site
 from routed.cdk.sources import kind_of
 from routed.plan.contracts import disagreement
 from routed.plan.function import FunctionPlan

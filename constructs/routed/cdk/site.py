@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from aws_cdk import Annotations, CfnOutput, RemovalPolicy, Stack, Token
+from aws_cdk import Annotations, CfnOutput, RemovalPolicy, Stack
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
-from constructs import Construct, IConstruct
+from constructs import Construct
 
 from routed.cdk.access import Access
 from routed.cdk.alarms import Alarms
@@ -73,28 +73,3 @@ class Site:
         value = json.dumps(about | default, separators=(",", ":")).replace("{{", "\\u007b{")[:-1]
         value += "," + json.dumps({"lambda": self.function.function_name, **addresses}, separators=(",", ":"))[1:]
         CfnOutput(self.scope, construct_id("Source", source.name), value=value, description=OUTPUT_DESCRIPTION)
-
-
-def keep(holder: Any, policy: RemovalPolicy) -> None:
-    """Apply a removal policy to something that holds messages, with its resource policy and its dead-letter queue."""
-    holder.apply_removal_policy(policy)
-    resource_policy: Any = holder.node.try_find_child("Policy")
-    if resource_policy is not None:
-        resource_policy.apply_removal_policy(policy)
-    if dead_letters := getattr(holder, "dead_letter_queue", None):
-        keep(dead_letters.queue, policy)
-
-
-def policy_of(holder: IConstruct) -> IConstruct:
-    return holder.node.find_child("Policy")
-
-
-def setting(construct: Any, name: str) -> Any:
-    """A property of the resource behind a construct, as far as it is known. Typed getters cannot read lazy values."""
-    return Stack.of(construct).resolve(construct.node.default_child._cfn_properties.get(name))
-
-
-def is_known(value: object) -> bool:
-    if isinstance(value, str) and "{Token[" not in value:  # Spares a round trip to Node.
-        return True
-    return not Token.is_unresolved(value)

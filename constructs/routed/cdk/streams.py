@@ -10,7 +10,8 @@ from constructs import Construct
 
 from routed.cdk import nag
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, keep
+from routed.cdk.internals import keep
+from routed.cdk.site import Site
 from routed.plan.consumer import MAX_RECORD_AGE, Consumer
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from routed.cli.deployed import DeployedSource, Deployment
 from routed.cli.dlq import store_of
 from routed.cli.output import print_json, print_table, step
-from routed.cli.queue_store import queue_counts
+from routed.cli.queue_reader import queue_counts
 
 
 def print_status(deployment: Deployment, as_json: bool) -> None:

@@ -31,8 +31,9 @@ class Pace:
 
 
 class Store(Protocol):
-    unseen: int
-    """After a pass: about how many dead letters it could not reach."""
+    @property
+    def unseen(self) -> int:
+        """After a pass: about how many dead letters it could not reach."""
 
     def count(self) -> int: ...
 

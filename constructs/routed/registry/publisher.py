@@ -1,21 +1,26 @@
 """The typed handle that `publishes` returns."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from routed.registry.errors import PublishError, RegistryError
 from routed.registry.routes import adapter_for, check_key, check_source, plain
 from routed.registry.sources import Event, Source
 
 T = TypeVar("T")
-Outlet = Callable[["Publisher[Any]", Sequence[Any], str | None], None]
+
+
+class _Outlet:
+    """Where payloads go. The dispatcher sets it for the length of an invocation."""
+
+    send: Callable[["Publisher[Any]", Sequence[Any], str | None], None] | None = None
+
+
+outlet = _Outlet()
 
 
 class Publisher(Generic[T]):
     """Sends payloads of one model, under one key, to one destination."""
-
-    outlet: ClassVar[Outlet | None] = None
-    """Where payloads go. The dispatcher sets it for the length of an invocation."""
 
     def __init__(self, source: Source, key: str | None, model: type[T], where: str) -> None:
         self.source, self.key, self.model, self.where = source, key, model, where
@@ -42,9 +47,9 @@ class Publisher(Generic[T]):
 
     def send_many(self, payloads: Iterable[T], *, group: str | None = None) -> None:
         """Send all, in order where `group` orders them. Raises PublishError unless AWS accepted every one."""
-        if Publisher.outlet is None:
+        if outlet.send is None:
             raise PublishError(
                 f"{self.source.label} has an address only while a RoutedFunction handles a message. "
                 "In a test, run the handler through routed.testing.Harness."
             )
-        Publisher.outlet(self, list(payloads), group)
+        outlet.send(self, list(payloads), group)

@@ -1,5 +1,6 @@
 """A route, and the rules that hold among the routes of one function."""
 
+import re
 import warnings
 from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
@@ -27,13 +28,7 @@ class Route(NamedTuple):
 
 
 def model_name(model: Any) -> str:
-    return name_of(model) if isinstance(model, type) else _unqualified(repr(model))
-
-
-def _unqualified(text: str) -> str:
-    import re
-
-    return re.sub(r"(?:\w+\.|<locals>\.)+", "", text)
+    return name_of(model) if isinstance(model, type) else re.sub(r"(?:\w+\.|<locals>\.)+", "", repr(model))
 
 
 def adapter_for(model: Any) -> TypeAdapter[Any]:

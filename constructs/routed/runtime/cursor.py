@@ -2,7 +2,7 @@
 
 import logging
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from routed.runtime.invocation import Invocation
@@ -14,8 +14,6 @@ class Cursor:
     """Moved from record to record by plain assignment; all that is derived from it waits until something logs."""
 
     __slots__ = ("invocation", "key", "payload", "record", "unread")
-    latest: ClassVar["Cursor | None"] = None
-    """For threads that a handler starts itself, which inherit no context."""
 
     def __init__(self, invocation: "Invocation") -> None:
         self.invocation = invocation
@@ -35,18 +33,28 @@ class Cursor:
         return showable(peek(self.unread) if self.key is None and self.unread else self.key)
 
 
+class _Latest:
+    """For threads that a handler starts itself, which inherit no context.
+
+    Not an attribute of Cursor: assigning to a class voids the interpreter's caches for all its instances.
+    """
+
+    cursor: Cursor | None = None
+
+
+latest = _Latest()
 current: ContextVar[Cursor | None] = ContextVar("routed_cursor", default=None)
 
 
 def active() -> Cursor:
-    cursor = current.get() or Cursor.latest
+    cursor = current.get() or latest.cursor
     if cursor is None:
         raise LookupError("no invocation is under way")
     return cursor
 
 
 def _add_context(record: logging.LogRecord) -> bool:
-    cursor = current.get() or Cursor.latest
+    cursor = current.get() or latest.cursor
     if cursor is not None:
         fields = vars(record)
         fields.setdefault("request_id", cursor.invocation.request_id)

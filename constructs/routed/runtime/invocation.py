@@ -5,9 +5,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from routed.registry.errors import DispatchError, PublishError
-from routed.registry.publisher import Publisher
+from routed.registry.publisher import Publisher, outlet
 from routed.runtime.aws import Aws
-from routed.runtime.cursor import Cursor, current, install_log_context
+from routed.runtime.cursor import Cursor, current, install_log_context, latest
 from routed.runtime.watchdog import watchdog
 from routed.runtime.wiring import Wiring, destination_id
 
@@ -51,15 +51,15 @@ class Invocation:
     def run(self, work: Callable[[], Any]) -> Any:
         """Call `work` with the log context, the publishers' outlet and the watchdog in place."""
         install_log_context()
-        outer = Cursor.latest, Publisher.outlet, watchdog.watched
+        outer = latest.cursor, outlet.send, watchdog.watched
         token = current.set(self.cursor)
-        Cursor.latest, Publisher.outlet = self.cursor, self._publish
+        latest.cursor, outlet.send = self.cursor, self._publish
         if self.remaining is not _no_deadline and self.allowed > self.margin:
             watchdog.watch(self, (self.allowed - self.margin) / 1000)
         try:
             return work()
         finally:
-            Cursor.latest, Publisher.outlet, watchdog.watched = outer
+            latest.cursor, outlet.send, watchdog.watched = outer
             current.reset(token)
             if self.wiring is not None and (self.failures or self.timings):
                 self.aws.record(self)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from constructs import Construct
 
-from routed.cdk.site import Site, keep
+from routed.cdk.internals import keep
+from routed.cdk.site import Site
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Source
 

@@ -13,8 +13,9 @@ from constructs import Construct
 
 from routed.cdk import nag, queues
 from routed.cdk.ids import construct_id
+from routed.cdk.internals import policy_of
 from routed.cdk.shared import Resource
-from routed.cdk.site import Site, policy_of
+from routed.cdk.site import Site
 from routed.cdk.sources import Kind
 from routed.cdk.streams import new_bucket
 from routed.plan.consumer import Consumer

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from routed.cdk import streams
-from routed.cdk.site import Site, setting
+from routed.cdk.internals import setting
+from routed.cdk.site import Site
 from routed.cdk.sources import Kind
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Source

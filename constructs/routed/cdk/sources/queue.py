@@ -9,7 +9,8 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk import queues
-from routed.cdk.site import Site, is_known
+from routed.cdk.internals import is_known
+from routed.cdk.site import Site
 from routed.cdk.sources import Kind, fifo_problems
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Queue, Source

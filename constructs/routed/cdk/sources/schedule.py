@@ -8,7 +8,8 @@ from aws_cdk import aws_sqs as sqs
 from routed.cdk import nag, queues
 from routed.cdk.access import key_statement
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, is_known, keep
+from routed.cdk.internals import is_known, keep
+from routed.cdk.site import Site
 from routed.cdk.sources import Kind
 from routed.plan.consumer import Consumer, schedule_input
 from routed.plan.expressions import tidy

@@ -8,7 +8,8 @@ from constructs import Construct
 
 from routed.cdk import queues
 from routed.cdk.ids import construct_id
-from routed.cdk.site import Site, is_known, policy_of
+from routed.cdk.internals import is_known, policy_of
+from routed.cdk.site import Site
 from routed.cdk.sources import Kind, fifo_problems
 from routed.plan.consumer import Consumer
 from routed.registry.sources import Source, Topic
