@@ -48,7 +48,7 @@ def each(record):
 }
 # Lambda's runtime client has imported json and logging, and added a log handler, before it imports a function.
 DRIVER = """
-import importlib, json, logging, sys
+import importlib, json, logging, os, sys
 logging.basicConfig()
 class Context:
     aws_request_id = "request"
@@ -56,7 +56,8 @@ class Context:
 sys.path[:0] = sys.argv[2:4]
 assert importlib.import_module(sys.argv[1]).handler(json.loads(sys.argv[4]), Context()) == {"batchItemFailures": []}
 if sys.platform == "linux":
-    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")), flush=True)
+os._exit(0)
 """
 
 

@@ -42,6 +42,10 @@ CARRIERS = {
         Queue("q"),
         message("1", {"Type": "Notification", "TopicArn": "t", "Message": body}, None),
     ),
+    "envelope with a key": lambda body: (
+        Queue("q"),
+        message("1", {"Type": "Notification", "TopicArn": "t", "Message": body}),
+    ),
     "record": lambda body: (Stream("s"), record(1, body)),
     "gzip": lambda body: (Stream("s"), record(1, gzip.compress(body.encode()))),
     "aggregate": lambda body: (Stream("s"), record(1, aggregate(gzip.compress(body.encode())))),

@@ -59,6 +59,11 @@ class Bound:
     def call(self) -> Call:
         return _caller(self.route.handler, self._supplier)
 
+    @cached_property
+    def _layers(self) -> list[Middleware]:
+        """The middleware, innermost first."""
+        return [partial(_around_async if is_async(each) else _around, each) for each in self._registry.middleware[::-1]]
+
     @property
     def bare(self) -> bool:
         """Whether `call(payload)` is all that there is to running it."""
@@ -78,8 +83,8 @@ class Bound:
             from routed.runtime.idempotency import run_once
 
             chain = partial(run_once, invocation, self.route, key, payload, message.identity, chain)
-        for middleware in reversed(self._registry.middleware):
-            chain = partial(_around, middleware, delivery, chain)
+        for around in self._layers:
+            chain = partial(around, delivery, chain)
         if not self._timed:
             return chain()
         started = perf_counter()
@@ -105,13 +110,15 @@ _PAYLOAD_AND_CONTEXT = (Argument(PAYLOAD, None), Argument(CONTEXT, None))
 
 def finish(result: Any) -> Any:
     """Await what a handler returned, if it has yet to run."""
-    if result is not None and inspect.isawaitable(result):
+    if result is None:
+        return None
+    if inspect.isawaitable(result):
         from routed.runtime.loop import wait
 
         result = wait(result)
     if isinstance(result, Reject | Retry):  # Returned in place of raised: the meaning is plain, and is not success.
         raise result
-    if result is not None and (inspect.isgenerator(result) or inspect.isasyncgen(result)):
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("the handler returned a generator, whose body never ran")
     return result
 
@@ -124,6 +131,8 @@ def direct(bound: Bound) -> Callable[[Any], Any]:
 
 def _caller(handler: Handler, supplier: Callable[[object], Callable[[Any, Delivery | None], Any]]) -> Call:
     target: Any = handler.target
+    if handler.constructor is None and handler.arguments == _JUST_PAYLOAD:
+        return lambda payload, delivery=None: target(payload)
     if handler.constructor == () and not handler.is_async:
         if handler.arguments == _JUST_PAYLOAD:
             return lambda payload, delivery=None: target().handle(payload)
@@ -150,11 +159,13 @@ def _caller(handler: Handler, supplier: Callable[[object], Callable[[Any, Delive
 
 
 def _around(middleware: Middleware, delivery: Delivery, rest: Callable[[], Any]) -> Any:
-    if not is_async(middleware):
-        result = middleware(delivery, rest)
-        if result is rest:
-            raise TypeError("middleware returned call_next without calling it, so the handler never ran")
-        return finish(result)
+    result = middleware(delivery, rest)
+    if result is rest:
+        raise TypeError("middleware returned call_next without calling it, so the handler never ran")
+    return finish(result)
+
+
+def _around_async(middleware: Middleware, delivery: Delivery, rest: Callable[[], Any]) -> Any:
     from routed.runtime.loop import around
 
     return finish(around(middleware, delivery, rest))

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from routed.registry.delivery import Reject
-from routed.runtime.decoding import Document
+from routed.runtime.decoding import Document, may_lose_digits
 from routed.runtime.keys import RIDERS
 
 _SEQUENCES = {"list", "tuple", "named-tuple", "set", "frozenset", "deque", "generator"}
@@ -39,6 +39,15 @@ class Reader:
             if not (riders and isinstance(document.value, dict)):
                 raise self._invalid(error) from None
         return self.read(document.part({name: item for name, item in document.value.items() if name not in riders}))
+
+    def at_once(self, body: str) -> Any:
+        """The payload for a well-formed object, without decoding it first; None if `read` has to decide."""
+        try:
+            if self.adapter and self.is_object and not (self.has_decimal and may_lose_digits(body.encode())):
+                return self.adapter.validator.validate_json(body)
+        except Exception:
+            pass
+        return None
 
     def convert(self, value: Any) -> Any:
         """The payload for Python values that AWS has typed already."""

@@ -48,6 +48,10 @@ class Table:
         bound = None if attribute is None else self.claimant(attribute)
         if bound and bound.reader.raw:
             return self._deliver_raw(body, attribute, message, cursor)
+        if bound and isinstance(body, str) and TRACE_FIELDS[0] not in body:
+            cursor.key = attribute
+            if (payload := bound.reader.at_once(body)) is not None:
+                return bound.run(payload, attribute, message, cursor)
         try:
             document = parse(body)
         except Reject:
