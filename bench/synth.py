@@ -63,7 +63,7 @@ def run() -> None:
             "plain CDK": partial(repeat, "plain CDK", "plain", *plain),
             "routed": partial(repeat, "routed", "routed", "app.py"),
         }
-        print(f"  repeat, CPU: {ratios(in_turn(rivals, 5), 's', 1)}")
+        print(f"  repeat, CPU: {ratios(in_turn(rivals, 9), 's', 1)}")
         walls = {rival: median(run.wall for run in each[1:]) for rival, each in runs.items()}
         print(f"  repeat, wall: {ratios(walls, 's', 1)}")
         assert kinds(scratch / "plain") == kinds(scratch / "routed"), "the two apps make different resources"
