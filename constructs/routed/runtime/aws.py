@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 
 
 class Aws:
-    def __init__(self, session: Any = None) -> None:
-        self._session = session
+    def __init__(self) -> None:
+        self._session: Any = None
         self._clients: dict[tuple[str, str | None], Any] = {}
         self._lock = threading.Lock()
         self.redrive_policies: dict[str, Any] = {}
