@@ -108,8 +108,8 @@ def test_only_what_there_is_time_for_is_started(left, started):
 
 def test_lambdas_own_context_stops_a_batch_in_time():
     registry = EventRegistry()
-    registry.register("K", lambda item: time.sleep(0.3 * (item.id >= "2")), Item, source=Queue("q"))
-    context = LambdaContext("request", None, None, int(time.time() * 1000) + 550, "arn")
+    registry.register("K", lambda item: time.sleep(1.3 * (item.id >= "2")), Item, source=Queue("q"))
+    context = LambdaContext("request", None, None, int(time.time() * 1000) + 2500, "arn")
     assert reported(wired(registry)[0](doing(*["ok"] * 5), context)) == ["3", "4"]
 
 
@@ -117,7 +117,7 @@ def test_an_overrun_is_logged_and_what_has_finished_is_deleted(caplog):
     registry, deleted = EventRegistry(), threading.Event()
     registry.register("K", lambda item: item.id == "2" and deleted.wait(10), Item, source=Queue("q"))
     aws = RecordingAws(lambda operation, entry: entry and entry["Id"] == "1" and deleted.set())
-    wired(registry, aws)[0](doing("ok", "ok", "ok"), Context(300))
+    wired(registry, aws)[0](doing("ok", "ok", "ok"), Context(1500))
 
     assert [params["Entries"] for _, _, params in aws.calls] == [
         [{"ReceiptHandle": "receipt-0", "Id": "0"}, {"ReceiptHandle": "receipt-1", "Id": "1"}]
