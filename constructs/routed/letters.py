@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from routed.registry.delivery import Reject
-from routed.runtime.decoding import parse, text_of
+from routed.runtime.decoding import json_or_none, text_of
 from routed.runtime.failure_objects import position, sequence_number
-from routed.runtime.keys import KEY, key_in
+from routed.runtime.keys import KEY, key_in, peek
 from routed.runtime.queue_calls import REASON, carried_over
 from routed.runtime.stream_batch import Aggregate
 from routed.runtime.transports.blob import read_notification
@@ -46,13 +46,13 @@ class DeadLetter:
     @property
     def payload(self) -> Any:
         """The body's JSON, or None if it has none."""
-        return _json(self.body)
+        return json_or_none(self.body)
 
 
 def from_message(message: Mapping[str, Any], kind: str, default_key: str | None = None) -> DeadLetter:
     """From a message of a dead-letter queue, as boto3 receives it."""
     body, opened = open_record(as_record(message))
-    attributes, value = dict(opened.attributes), _json(body)
+    attributes, value = dict(opened.attributes), json_or_none(body)
     notes = {name: each.get("StringValue") for name, each in message.get("MessageAttributes", {}).items()}
     undelivered = notes.get("ERROR_CODE") and f"AWS could not deliver it: {notes['ERROR_CODE']}"
     reason = notes.get(REASON) or undelivered or EXHAUSTED
@@ -136,7 +136,7 @@ def _from_record(record: Any, reason: str, default_key: str | None) -> DeadLette
         group = json.dumps(change.get("Keys"), sort_keys=True)
         return DeadLetter(sequence_number(record), record["eventName"], reason, json.dumps(change), {}, group, record)
     body = _readable(b64decode(record["kinesis"]["data"]))
-    key, part = key_in(_json(body)), position(record)[2]
+    key, part = peek(body), position(record)[2]
     identity = sequence_number(record) + (f".{part}" if part >= 0 else "")
     group = record["kinesis"].get("partitionKey")
     return DeadLetter(identity, key if isinstance(key, str) else default_key, reason, body, {}, group, record)
@@ -150,7 +150,7 @@ def _failed_invocation(value: Any, reason: str) -> tuple[Any, str]:
         case {"requestPayload": event}:
             return event, reason
         case {"FunctionName": _, "Payload": str(text)}:
-            return _json(text), reason
+            return json_or_none(text), reason
     return value, reason
 
 
@@ -165,12 +165,6 @@ def _blob_key(value: Any) -> Any:
 
 
 _KEY_READERS = {"event": _detail_type, "schedule": _detail_type, "blob": _blob_key}
-
-
-def _json(body: str | bytes) -> Any:
-    with suppress(Reject):
-        return parse(body).value
-    return None
 
 
 def _readable(data: bytes) -> str | bytes:

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 import warnings
+from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -25,14 +26,19 @@ class Lender:
 
 def locate(name: str, key: object) -> str:
     """The line of a key in the plain dict called `name`."""
-    line = 1
+    start, lines = _lines(name)
+    return f"registry.py:{lines.get(key, start)}"
+
+
+@cache
+def _lines(name: str) -> tuple[int, dict[object, int]]:
+    """Where `name` is assigned, and where each of its literal keys first stands."""
+    start = 1
+    keys: list[ast.expr | None] = []
     for node in ast.walk(ast.parse(Path("registry.py").read_bytes())):
         if isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith(name):
-            keys = node.value.keys if isinstance(node.value, ast.Dict) else []
-            line = next(
-                (each.lineno for each in keys if isinstance(each, ast.Constant) and each.value == key), node.lineno
-            )
-    return f"registry.py:{line}"
+            start, keys = node.lineno, node.value.keys if isinstance(node.value, ast.Dict) else []
+    return start, {each.value: each.lineno for each in reversed(keys) if isinstance(each, ast.Constant)}
 
 
 def read(sample: dict[str, Any] | None) -> dict[str, Any]:

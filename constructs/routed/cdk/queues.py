@@ -4,7 +4,6 @@ from typing import Any
 
 from aws_cdk import Duration
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
@@ -12,6 +11,7 @@ from routed.cdk.ids import construct_id
 from routed.cdk.internals import keep
 from routed.cdk.site import Site
 from routed.plan.consumer import DEAD_LETTER_RETENTION_DAYS, QUEUE_RETENTION_DAYS, Consumer
+from routed.registry.sources import Queue
 from routed.runtime.batching import SQS_BYTES
 
 
@@ -50,7 +50,7 @@ def queue_with_dead_letters(
         days=QUEUE_RETENTION_DAYS,
         visibility_timeout=consumer and Duration.seconds(consumer.visibility),
         dead_letter_queue=sqs.DeadLetterQueue(
-            queue=dead_letters, max_receive_count=consumer.max_attempts if consumer else 5
+            queue=dead_letters, max_receive_count=consumer.max_attempts if consumer else Queue.max_attempts
         ),
     )
 
@@ -100,17 +100,7 @@ def poll(site: Site, consumer: Consumer, queue: sqs.IQueue, mapping_id: str) -> 
     site.alarms.for_queue(consumer, queue)
     if redrive := getattr(queue, "dead_letter_queue", None):
         use_dead_letter_queue(site, consumer, redrive.queue)
-    site.scope.mappings[name] = lambda_.EventSourceMapping(
-        site.scope,
-        mapping_id,
-        target=site.function,
-        event_source_arn=arn,
-        batch_size=consumer.batch_size,
-        max_batching_window=Duration.seconds(consumer.window) if consumer.window else None,
-        max_concurrency=consumer.option("max_concurrency"),
-        report_batch_item_failures=True,
-    )
-    site.triggers.append(site.scope.mappings[name])
+    site.add_mapping(consumer, mapping_id, arn, max_concurrency=consumer.option("max_concurrency"))
 
 
 def use_dead_letter_queue(site: Site, consumer: Consumer, queue: sqs.IQueue) -> None:

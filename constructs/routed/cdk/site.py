@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from aws_cdk import Annotations, CfnOutput, RemovalPolicy, Stack
+from aws_cdk import Annotations, CfnOutput, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
@@ -44,6 +44,21 @@ class Site:
 
     def resource(self, source: Source) -> Resource:
         return self.resources[destination_id(source)]
+
+    def add_mapping(self, consumer: Consumer, identifier: str, arn: str, **props: Any) -> lambda_.EventSourceMapping:
+        """Have Lambda poll `arn`. Every mapping is made here, so that none lacks `ReportBatchItemFailures`."""
+        mapping = self.scope.mappings[consumer.source.name] = lambda_.EventSourceMapping(
+            self.scope,
+            identifier,
+            target=self.function,
+            event_source_arn=arn,
+            batch_size=consumer.batch_size,
+            max_batching_window=Duration.seconds(consumer.window) if consumer.window else None,
+            report_batch_item_failures=True,
+            **props,
+        )
+        self.triggers.append(mapping)
+        return mapping
 
     def warn(self, name: str, message: str) -> None:
         Annotations.of(self.scope).add_warning_v2(f"routed:{name}", message)

@@ -39,15 +39,11 @@ def read(
     site.access.allow_objects(bucket.arn_for_objects("*"), "s3:PutObject", own_account_only=True)
     site.access.allow_key(site.key, write=True)
 
-    mapping = site.scope.mappings[name] = lambda_.EventSourceMapping(
-        site.scope,
+    mapping = site.add_mapping(
+        consumer,
         site.resource(consumer.source).mapping_id,
-        target=site.function,
-        event_source_arn=arn,
+        arn,
         starting_position=lambda_.StartingPosition.TRIM_HORIZON,
-        batch_size=consumer.batch_size,
-        max_batching_window=Duration.seconds(consumer.window) if consumer.window else None,
-        report_batch_item_failures=True,
         bisect_batch_on_error=True,
         retry_attempts=consumer.retries,
         max_record_age=Duration.seconds(MAX_RECORD_AGE) if expires_in_a_day else None,
@@ -60,6 +56,5 @@ def read(
     resource.destination_config = resource.DestinationConfigProperty(
         on_failure=resource.OnFailureProperty(destination=bucket.bucket_arn)
     )
-    site.triggers.append(mapping)
     site.alarms.for_failure_bucket(consumer, mapping.event_source_mapping_id)
     site.output(consumer, address=arn, failure_bucket=bucket.bucket_name)

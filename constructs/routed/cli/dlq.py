@@ -28,8 +28,9 @@ class Selection:
 
     def __call__(self, letter: DeadLetter) -> bool:
         self._met_keys.add(letter.key or "")
-        self._met_ids.update({letter.id} & set(self.ids))
-        return self.key in (None, letter.key or "") and (not self.ids or letter.id in self.ids)
+        if named := letter.id in self.ids:
+            self._met_ids.add(letter.id)
+        return self.key in (None, letter.key or "") and (named or not self.ids)
 
     @property
     def nothing(self) -> str:

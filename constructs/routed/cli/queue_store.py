@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import Any
 
 from botocore.exceptions import ClientError
 
@@ -12,7 +11,7 @@ from routed.cli.queue_reader import LEASE_SECONDS, Message, QueueReader, queue_c
 from routed.cli.store import Advance, Outcome, Pace, Wanted
 from routed.letters import DeadLetter, copy_for_redrive, from_message
 from routed.runtime.aws import error_code
-from routed.runtime.batching import SQS_BYTES, SQS_ENTRIES, batches, message_size
+from routed.runtime.batching import SQS_BYTES, SQS_ENTRIES, batches, entry_size
 
 Resolve = Callable[[list[tuple[Message, DeadLetter]]], Iterable[tuple[Message, str | None]]]
 """Tries a batch, and gives each message with why it must stay, or None if it may go."""
@@ -78,7 +77,7 @@ class QueueStore:
         assert self._source.queue is not None
         copies = [(message, copy_for_redrive(message, self._fifo)) for message, _ in chosen]
         # One at a time on FIFO: in a batch, an entry that fails is overtaken by those after it.
-        for batch in batches(copies, 1 if self._fifo else SQS_ENTRIES, SQS_BYTES, _size):
+        for batch in batches(copies, 1 if self._fifo else SQS_ENTRIES, SQS_BYTES, lambda copy: entry_size(copy[1])):
             group = batch[0][1].get("MessageGroupId")
             if self._fifo and group in self._stopped_groups:
                 yield batch[0][0], "an earlier message of its group was not accepted"
@@ -102,7 +101,3 @@ class QueueStore:
             except ClientError as refused:
                 error = error_code(refused)
             yield message, error and f"it failed again: {error}"
-
-
-def _size(copy: tuple[Message, dict[str, Any]]) -> int:
-    return message_size(copy[1]["MessageBody"], copy[1]["MessageAttributes"])

@@ -23,7 +23,8 @@ def batches(
         yield batch
 
 
-def message_size(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> int:
+def entry_size(entry: Mapping[str, Any], body_field: str = "MessageBody") -> int:
     """As SQS and SNS count it: the body, and each attribute's name, type and value."""
+    body, attributes = entry[body_field], entry["MessageAttributes"]
     parts = [body, *attributes, *(value for attribute in attributes.values() for value in attribute.values())]
     return sum(len(part.encode(errors="replace") if isinstance(part, str) else part) for part in parts)

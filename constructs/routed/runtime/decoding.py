@@ -99,3 +99,11 @@ def _inflate(data: bytes) -> bytes:
     if len(inflated) > MAX_INFLATED_BYTES:
         raise Reject(f"the body inflates to more than {MAX_INFLATED_BYTES >> 20} MiB, which is the limit")
     return inflated
+
+
+def json_or_none(body: str | bytes) -> Any:
+    """For a look into a body that need not be JSON."""
+    try:
+        return parse(body).value
+    except Reject:
+        return None

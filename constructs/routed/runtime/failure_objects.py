@@ -43,8 +43,8 @@ def failure_object(records: Sequence[Any], request: dict[str, Any], mapping: str
     unique = uuid5(NAMESPACE_URL, f"{first.get('eventID')}/{position(first)}/{position(last)}")
     batch = {
         "shardId": shard,
-        "startSequenceNumber": str(sequence_number(first)),
-        "endSequenceNumber": str(sequence_number(last)),
+        "startSequenceNumber": sequence_number(first),
+        "endSequenceNumber": sequence_number(last),
         "approximateArrivalOfFirstRecord": _stamp(arrived),
         "approximateArrivalOfLastRecord": _stamp(_arrival(last)),
         "batchSize": len(records),

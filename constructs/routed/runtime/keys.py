@@ -6,7 +6,7 @@ from typing import Any
 
 from routed.registry.delivery import Reject
 from routed.registry.errors import nearest, quoted
-from routed.runtime.decoding import parse
+from routed.runtime.decoding import json_or_none
 
 KEY = "event_type"
 TRACE_FIELDS = ("traceparent", "tracestate")
@@ -19,10 +19,7 @@ def key_in(value: Any) -> Any:
 
 
 def peek(body: str | bytes) -> Any:
-    try:
-        return key_in(parse(body).value)
-    except Reject:
-        return None
+    return key_in(json_or_none(body))
 
 
 def showable(key: Any) -> str | None:

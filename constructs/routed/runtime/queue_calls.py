@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from math import ceil
 from typing import Any
 from zlib import crc32
 
 from routed.registry.delivery import Retry
 from routed.runtime.aws import error_code
-from routed.runtime.batching import SQS_ATTRIBUTES, SQS_BYTES, SQS_ENTRIES, batches, message_size
+from routed.runtime.batching import SQS_ATTRIBUTES, SQS_BYTES, SQS_ENTRIES, batches, entry_size
 from routed.runtime.cursor import log
 from routed.runtime.failures import Failure
 from routed.runtime.invocation import Invocation
@@ -35,12 +36,12 @@ class QueueCalls:
         entries = []
         for index, (record, failure) in enumerate(failed):
             entry = self._copy(record, failure.reason) | {"Id": str(index)}
-            if len(entry["MessageAttributes"]) <= SQS_ATTRIBUTES and _size(entry) <= SQS_BYTES:
+            if len(entry["MessageAttributes"]) <= SQS_ATTRIBUTES and entry_size(entry) <= SQS_BYTES:
                 entries.append(entry)
             else:
                 log.warning("Message %s has no room for a reason, so SQS will dead-letter it.", failure.id)
         stored = []
-        for batch in batches(entries, SQS_ENTRIES, SQS_BYTES, _size):
+        for batch in batches(entries, SQS_ENTRIES, SQS_BYTES, entry_size):
             for accepted in self._send("send_message_batch", self._redrive["deadLetterTargetArn"], batch):
                 record, failure = failed[int(accepted["Id"])]
                 about = {"message_id": failure.id, "key": failure.key}
@@ -115,12 +116,8 @@ def carried_over(system: dict[str, str], message_id: str, fifo: bool) -> dict[st
 
 def delay(record: Any, failure: Failure) -> int:
     if isinstance(failure.error, Retry) and failure.error.after is not None:
-        return -int(-min(failure.error.after, LONGEST_RETRY_AFTER) // 1)
+        return ceil(min(failure.error.after, LONGEST_RETRY_AFTER))
     attempt = receive_count(record)
     # Jitter from the message's id spreads a burst as well as a random number does, and repeats in tests.
     jitter = crc32(f"{record['messageId']}/{attempt}".encode()) / 2**32
     return round(min(FIRST_DELAY << min(attempt - 1, 10), LONGEST_DELAY) * (1 - jitter / 5))
-
-
-def _size(entry: dict[str, Any]) -> int:
-    return message_size(entry["MessageBody"], entry["MessageAttributes"])

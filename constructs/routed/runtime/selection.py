@@ -1,6 +1,7 @@
 """Tells which of a function's sources an event came from."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from routed.registry.errors import DispatchError, RegistryError, quoted, refuse
@@ -64,11 +65,7 @@ class Sources:
 
     def _of_event(self, event: dict[str, Any]) -> Transport | None:
         events = [self._transport(source) for source in self._of_kind("event")]
-        scheduled = [bound for source in self._of_kind("schedule") for bound in self._routes[source.name]]
-        if "" not in self._transports:
-            self._transports[""] = transport_class("schedule")(UNSCHEDULED, [*self._unplaced, *scheduled])
-        ticks = self._transports[""]
-        for transport in (*events, ticks):
+        for transport in (*events, self._ticks):
             if transport.claims(event):
                 return transport
         if event.get("source") == "aws.s3" and self._of_kind("blob"):
@@ -77,7 +74,12 @@ class Sources:
             return self._transport(self._of_kind("invoke")[0])
         if events and event.get("source") != "aws.scheduler":
             return events[0]
-        return ticks if ticks.routes else None
+        return self._ticks if self._ticks.routes else None
+
+    @cached_property
+    def _ticks(self) -> Transport:
+        scheduled = [bound for source in self._of_kind("schedule") for bound in self._routes[source.name]]
+        return transport_class("schedule")(UNSCHEDULED, [*self._unplaced, *scheduled])
 
     def _blob(self, about: Any) -> Transport:
         name = ((about or {}).get("bucket") or {}).get("name", "")

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from routed.registry.errors import PublishError
 from routed.registry.sources import Event, Source
-from routed.runtime.batching import SQS_BYTES, SQS_ENTRIES, message_size
+from routed.runtime.batching import SQS_BYTES, SQS_ENTRIES, entry_size
 from routed.runtime.keys import KEY
 from routed.runtime.wiring import queue_url, region_of
 
@@ -58,7 +58,7 @@ class QueueSender(Sender):
         return entry if self.group is None else entry | {"MessageGroupId": self.group}
 
     def size(self, entry: Entry) -> int:
-        return message_size(entry[self.body_field], entry["MessageAttributes"])
+        return entry_size(entry, self.body_field)
 
     def send(self, entries: list[Entry]) -> list[str | None]:
         answer = self._send([entry | {"Id": str(index)} for index, entry in enumerate(entries)])

@@ -3,10 +3,9 @@
 from binascii import a2b_base64
 from typing import Any
 
-from routed.registry.delivery import Reject
 from routed.runtime.calls import Message
 from routed.runtime.cursor import Cursor
-from routed.runtime.decoding import parse
+from routed.runtime.decoding import json_or_none
 from routed.runtime.transports import Transport
 
 ENVELOPE_SIGN = '"TopicArn"'
@@ -63,10 +62,7 @@ def _binary(text: str) -> bytes:
 
 
 def _envelope(body: str) -> Any:
-    try:
-        value = parse(body).value
-    except Reject:
-        return None
+    value = json_or_none(body)
     if isinstance(value, dict) and value.get("Type") == "Notification" and "TopicArn" in value:
         return value if isinstance(value.get("Message"), str) else None
     return None
