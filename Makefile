@@ -27,7 +27,7 @@ lint: $(READY)
 	done
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 4 --dist loadfile
 
 quick: $(READY)
 	$(BIN)/pytest -q -n 2 functions $(addprefix tests/,registry runtime plan dead_letters testing test_layout.py)

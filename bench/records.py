@@ -30,6 +30,14 @@ SHAPES = {
     "Change": Shape("change", key="none"),
     "Decimal prices": Shape(model=shapes.ExactOrder),
     "A closed model, key in the body": Shape(model=shapes.ClosedOrder, key="body", types=10),
+    "Batch": Shape(handler=shapes.with_batch),
+    "key_from and payload_from": Shape(types=10, key="envelope"),
+    "Delivery.group and sent_at read": Shape(handler=shapes.reading_more),
+    "A service for each invocation": Shape(handler=shapes.with_service, scope="invocation"),
+    "A generator for each invocation": Shape(handler=shapes.with_service, scope="invocation", factory=shapes.lease),
+    "A service for each message": Shape(handler=shapes.with_service, scope="message"),
+    "A generator for each message": Shape(handler=shapes.with_service, scope="message", factory=shapes.lease),
+    "wrap": Shape(wrapped=True),
     "SQS, bare, batch of 10": Shape(batch=10),
 }
 SIZES = {"250 B": 3, "90 B": 0, "5 KB": 100, "100 KB": 2000}

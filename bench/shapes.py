@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from binascii import a2b_base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from bench import work
 from bench.work import Line, Order, handle
-from routed import Change, Delivery, Event, EventRegistry, Queue, Stream, Topic
+from routed import Batch, BodyField, Change, Delivery, Event, EventRegistry, Queue, Stream, Topic
 from routed.registry.source import Source
 
 Handler = Callable[[Any, Any], object]
@@ -50,6 +50,21 @@ class Handling:
 def with_service(order: Any, store: Store) -> None: ...
 
 
+def with_batch(orders: Batch[Any]) -> None: ...
+
+
+def lease() -> Iterator[Store]:
+    yield Store()
+
+
+def decorator(handler: Handler) -> Handler:
+    return lambda event, context: handler(event, context)
+
+
+def reading_more(order: Any, delivery: Delivery) -> None:
+    _ = delivery.group, delivery.sent_at
+
+
 def with_delivery(order: Any, delivery: Delivery) -> None: ...
 
 
@@ -74,18 +89,28 @@ class Shape:
     handler: Any = handle
     middleware: Any = None
     key: str = "attribute"
-    """Or "body", or "none"."""
+    """Or "body", "envelope" or "none"."""
     key_at: int = 4
     model: type[BaseModel] = Order
     types: int = 1
     lines: int = 3
     batch: int = 100
+    scope: Any = "process"
+    factory: Any = Store
+    wrapped: bool = False
+
+    @property
+    def enveloped(self) -> bool:
+        """Whether the body is a CloudEvent, with the key in `type` and the payload in `data`."""
+        return self.key == "envelope"
 
     def event(self) -> dict[str, Any]:
         return work.as_delivered([self._record(n, f"Order.{n % self.types}") for n in range(self.batch)])
 
     def _record(self, number: int, key: str) -> dict[str, Any]:
         text = work.body(number, key if self.key == "body" else None, self.lines, self.key_at)
+        if self.enveloped:
+            text = f'{{"specversion":"1.0","id":"{number}","source":"shop","type":"{key}","data":{text}}}'
         if self.kind in ("stream", "change"):
             return (work.stream_record if self.kind == "stream" else work.change_record)(number, text)
         if self.kind == "queue":
@@ -94,13 +119,18 @@ class Shape:
 
     def routed(self) -> Handler:
         registry = EventRegistry()
-        registry.provide(Store, Store)
+        registry.provide(Store, self.factory, self.scope)
+        source = SOURCES[self.kind]
+        if self.enveloped:
+            source = Queue("orders", key_from=BodyField("type"), payload_from="data")
+        if self.wrapped:
+            registry.wrap(decorator)
         if self.middleware:
             registry.use(self.middleware)
         models = [create_model(f"Order{n}", __base__=self.model) for n in range(min(self.types, 10))]
         for number in range(self.types):
             key = None if self.key == "none" else f"Order.{number}"
-            registry.register(key, self.handler, models[number % 10], source=SOURCES[self.kind])
+            registry.register(key, self.handler, models[number % 10], source=source)
         return work.wired(registry)
 
     def floor(self) -> Handler:
@@ -112,6 +142,13 @@ class Shape:
         def queue(event: Any, context: Any) -> None:
             for record in event["Records"]:
                 handle(from_text(record["body"]))
+
+        def gathered(event: Any, context: Any) -> None:
+            handle([from_text(record["body"]) for record in event["Records"]])
+
+        def enveloped(event: Any, context: Any) -> None:
+            for record in event["Records"]:
+                handle(from_values(from_json(record["body"])["data"]))
 
         def topic(event: Any, context: Any) -> None:
             for record in event["Records"]:
@@ -133,6 +170,8 @@ class Shape:
             for record in event["Records"]:
                 await awaiting(from_text(record["body"]))
 
+        if self.handler is with_batch or self.enveloped:
+            return enveloped if self.enveloped else gathered
         if self.handler is awaiting:
             return lambda event, context: loop.run_until_complete(in_one_task(event))
         return {"queue": queue, "topic": topic, "event": bus, "stream": stream, "change": change}[self.kind]
@@ -162,6 +201,8 @@ class Shape:
             "stream": lambda record: handle(from_text(record.kinesis.data_as_bytes())),
             "change": lambda record: handle(from_values(record.dynamodb.new_image)),
         }[self.kind]
+        if self.enveloped:
+            each = lambda record: handle(models[record.json_body["type"]].model_validate(record.json_body["data"]))  # noqa: E731
         kinds = {"stream": batch.EventType.KinesisDataStreams, "change": batch.EventType.DynamoDBStreams}
         processor = batch.BatchProcessor(kinds.get(self.kind, batch.EventType.SQS))
         return lambda event, context: batch.process_partial_response(event, each, processor, context)

@@ -1,8 +1,9 @@
-"""A storm of 1,000,000 messages through the real dispatcher, on the harness's clock"""
+"""Storms of messages through the real dispatcher, on the harness's clock"""
 
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import product
@@ -11,7 +12,7 @@ from random import Random
 
 from pydantic import BaseModel
 
-from routed import EventRegistry, Queue, Stream
+from routed import Batch, EventRegistry, Queue, Stream
 from routed.registry.source import Source
 from routed.testing import Harness
 from routed.testing.clock import Chaos
@@ -40,6 +41,8 @@ WEATHERS = {
     "outage of 30 minutes": Weather(outage_minutes=30),
     "outage of 120 minutes": Weather(outage_minutes=120),
 }
+STYLES = {"one by one": 1_000_000, "batches": 300_000, "a transaction for each invocation": 300_000}
+"""Of handler, each with its number of messages."""
 WAVES, MINUTES_BETWEEN = 20, 30
 
 
@@ -66,10 +69,14 @@ class Job(BaseModel):
     does: str
 
 
+class Transaction(list[Job]):
+    pass
+
+
 class Storm:
     """The outage, if any, starts with the third wave."""
 
-    def __init__(self, source: Source, weather: Weather, count: int, seed: int) -> None:
+    def __init__(self, source: Source, weather: Weather, count: int, seed: int, style: str = "one by one") -> None:
         self._source, self._weather, self._count, self._dice = source, weather, count, Random(seed)
         self._started: Counter[int] = Counter()
         self._finished: set[int] = set()
@@ -78,7 +85,9 @@ class Storm:
         self._jobs: list[Job] = []
         self._down_until = 0.0
         registry = EventRegistry()
-        registry.register("Job", self._handle, Job, source=source)
+        registry.provide(Transaction, self._transaction, scope="invocation")
+        handlers = dict(zip(STYLES, (self._handle, self._handle_batch, self._handle_in_transaction), strict=True))
+        registry.register("Job", handlers[style], source=source)
         self._harness = Harness(registry, allow_failures=True, chaos=Faults(seed))
 
     def run(self) -> Counter[str]:
@@ -116,6 +125,38 @@ class Storm:
         return self._jobs[first:]
 
     def _handle(self, job: Job) -> None:
+        self._try(job)
+        self._finish(job)
+
+    def _handle_batch(self, jobs: Batch[Job]) -> None:
+        """Half of the failures are raised, and half given to `fail`."""
+        done = []
+        for index, job in enumerate(jobs):
+            try:
+                self._try(job)
+            except ConnectionError as error:
+                if job.number % 2:
+                    raise
+                jobs.fail(index, error)
+                break
+            done.append(job)
+        for job in done:
+            self._finish(job)
+
+    def _handle_in_transaction(self, job: Job, transaction: Transaction) -> None:
+        """Half of the failures are the handler's, and half the commit's."""
+        if job.number % 2:
+            self._try(job)
+        transaction.append(job)
+
+    def _transaction(self) -> Iterator[Transaction]:
+        yield (transaction := Transaction())
+        for job in (job for job in transaction if not job.number % 2):
+            self._try(job)
+        for job in transaction:
+            self._finish(job)
+
+    def _try(self, job: Job) -> None:
         self._started[job.number] += 1
         if job.does == "crash":
             self._harness.crash()
@@ -125,6 +166,8 @@ class Storm:
             job.does == "fail once" and self._started[job.number] == 1
         ):
             raise ConnectionError("the database is away")
+
+    def _finish(self, job: Job) -> None:
         if job.number not in self._finished and self._latest.get(job.group, -1) > job.number:
             self._late.add(job.number)
         self._finished.add(job.number)
@@ -133,9 +176,11 @@ class Storm:
 
 def run() -> None:
     logging.disable()
-    each, started = -(-1_000_000 // (len(SOURCES) * len(WEATHERS) * WAVES)) * WAVES, time.monotonic()
-    for seed, ((kind, source), (title, weather)) in enumerate(product(SOURCES.items(), WEATHERS.items())):
-        counts = Storm(source, weather, each, seed).run()
-        print(f"  {kind}, {title}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)
+    for style, total in STYLES.items():
+        print(f"  Handled as {style}")
+        each, started = -(-total // (len(SOURCES) * len(WEATHERS) * WAVES)) * WAVES, time.monotonic()
+        for seed, ((kind, source), (title, weather)) in enumerate(product(SOURCES.items(), WEATHERS.items())):
+            counts = Storm(source, weather, each, seed, style).run()
+            print(f"    {kind}, {title}: " + ", ".join(f"{n:,} {name}" for name, n in counts.items()), flush=True)
+        print(f"    It took {time.monotonic() - started:.0f} s.")
     logging.disable(logging.NOTSET)
-    print(f"  It took {time.monotonic() - started:.0f} s.")

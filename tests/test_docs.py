@@ -25,7 +25,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     files = examples(page)
     write(tmp_path, files)
     monkeypatch.setenv("CDK_OUTDIR", "cdk.out")
-    Harness(*(each.parent for each in tmp_path.glob("functions/*/registry.py")))
+    if page.name != "recipes.md":  # Each of those has a test, and Sentry would patch this process.
+        Harness(*(each.parent for each in tmp_path.glob("functions/*/registry.py")))
     commands = [["app.py"]] * ("app.py" in files) + [["-m", "pytest", "--snapshot-update"]] * (
         "test_" in " ".join(files)
     )

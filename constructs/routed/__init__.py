@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from routed._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from routed.registry.batch import Batch
     from routed.registry.delivery import Delivery, Reject, Retry
     from routed.registry.errors import DispatchError, PublishError, RegistryError, RoutedError
     from routed.registry.event_registry import EventRegistry, handles
     from routed.registry.handlers import BaseEventHandler
+    from routed.registry.layout import Attribute, BodyField
     from routed.registry.publisher import Publisher
     from routed.runtime.dispatcher import Dispatcher
     from routed.sources.blob import Blob, BlobEvent
@@ -29,6 +31,8 @@ else:
             **dict.fromkeys(("Blob", "BlobEvent"), "sources.blob"),
             **dict.fromkeys(("Change", "RowChange"), "sources.change"),
             **{name: f"sources.{name.lower()}" for name in ("Event", "Invoke", "Queue", "Schedule", "Stream", "Topic")},
+            **dict.fromkeys(("Attribute", "BodyField"), "registry.layout"),
+            "Batch": "registry.batch",
             "BaseEventHandler": "registry.handlers",
             "Publisher": "registry.publisher",
             "Dispatcher": "runtime.dispatcher",
@@ -36,9 +40,12 @@ else:
     )
 
 __all__ = [
+    "Attribute",
     "BaseEventHandler",
+    "Batch",
     "Blob",
     "BlobEvent",
+    "BodyField",
     "Change",
     "Delivery",
     "DispatchError",

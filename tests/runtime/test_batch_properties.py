@@ -7,7 +7,7 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from routed import EventRegistry, Queue, Stream
+from routed import Batch, EventRegistry, Queue, Stream
 from tests.support.events import Context, Item, RecordingAws, batch, message, record, reported, wired
 from tests.support.handlers import act
 
@@ -96,3 +96,90 @@ def test_stream(steps, left, flaky, seed):
     assert sorted([*handled, *stored], key=int) == ids[:checkpoint]
     assert started == [name for name in ids[: checkpoint + 1] if name in started]
     assert all(steps[int(name)][0] in ("reject", "invalid", "unknown") for name in stored)
+
+
+class Work(list):
+    pass
+
+
+@settings(max_examples=1000)
+@given(
+    **CONDITIONS,
+    kind=st.sampled_from(["standard", "FIFO", "stream"]),
+    styles=st.fixed_dictionaries(
+        dict.fromkeys("abc", st.sampled_from(["Single", "Batch", "Raising", "Scoped", "Both"]))
+    ),
+    concurrency=st.sampled_from([1, 1, 3]),
+)
+def test_batches_and_scopes(steps, left, flaky, seed, kind, styles, concurrency):
+    """A step's group also chooses its route. Nothing is acknowledged before it is committed, or stored for another."""
+    registry, context, dice, done = EventRegistry(), Context(left), Random(seed), []
+    source = Stream("s") if kind == "stream" else Queue("q", fifo=kind == "FIFO", concurrency=concurrency)
+
+    def transaction():
+        yield (work := Work())
+        if any(item.do == "retry" for item in work):
+            raise ConnectionError
+        done.extend(item.id for item in work)
+
+    def attempt(item):
+        context.left -= steps[int(item.id)][2]
+        act(item)
+
+    def single(item: Item):
+        attempt(item)
+        done.append(item.id)
+
+    def each(some: Batch[Item]):
+        for index, item in enumerate(some):
+            try:
+                single(item)
+            except Exception as error:
+                some.fail(index, error)
+                if dice.random() < 0.5:
+                    break
+
+    async def raising(some: Batch[Item]):
+        for item in some:
+            attempt(item)
+        done.extend(item.id for item in some)
+
+    def scoped(item: Item, work: Work):
+        if item.do != "retry":
+            attempt(item)
+        work.append(item)
+
+    def both(some: Batch[Item], work: Work):
+        for item in some:
+            scoped(item, work)
+
+    registry.provide(Work, transaction, scope="invocation")
+    for key, handler in {"Single": single, "Batch": each, "Raising": raising, "Scoped": scoped, "Both": both}.items():
+        if key in styles.values():
+            registry.register(key, handler, source=source)
+    dispatch, aws = wired(registry, RecordingAws(lambda operation, entry: dice.random() < flaky))
+    ids = [str(index) for index in range(len(steps))]
+    bodies = [
+        body(name, step[0]) | ({} if step[0] == "unknown" else {"event_type": styles[step[1]]})
+        for name, step in zip(ids, steps, strict=True)
+    ]
+    groups = ["xy"[int(name) % 2] if kind == "FIFO" else None for name in ids]
+    records = [
+        record(name, text)
+        if kind == "stream"
+        else message(name, text, None, queue="q.fifo" if group else "q", group=group, attempt=step[3])
+        for name, text, group, step in zip(ids, bodies, groups, steps, strict=True)
+    ]
+
+    failed = reported(dispatch(batch(*records), context))
+
+    stored = [json.loads(each["MessageBody"])["id"] for each in aws.dead_letters()]
+    stored += [each["KinesisBatchInfo"]["startSequenceNumber"] for each in aws.objects()]
+    waiting = ids[ids.index(failed[0]) :] if failed and kind == "stream" else failed
+    assert set(ids) - set(waiting) <= {*done, *stored}
+    assert all(steps[int(name)][0] != "ok" for name in stored)
+    if left == 900_000 and all(step[0] == "ok" for step in steps):
+        assert (sorted(done), failed) == (sorted(ids), [])
+    for group in "xy" if kind == "FIFO" else "":
+        states = [name in waiting for name in ids if groups[int(name)] == group]
+        assert states == sorted(states)

@@ -94,7 +94,7 @@ def test_records_of_a_partition_key_are_chained():
 def test_nothing_is_sent_if_one_payload_is_oversized_or_wrong(kind, bad, words):
     with pytest.raises(PublishError, match=words):
         publish(kind, [Item(id="0"), bad], aws := RecordingAws())
-    assert aws.calls == []
+    assert [call for call in aws.calls if call[1] != "get_topic_attributes"] == []
 
 
 def test_a_float_that_json_cannot_hold_is_refused():

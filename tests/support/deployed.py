@@ -33,14 +33,14 @@ def copy_of_everything(folder):
 
 
 class Deployed:
-    def __init__(self, emulator, root):
-        self.emulator, self.root, self.project = emulator, root, Project(root, {})
+    def __init__(self, emulator, root, stack="Everything"):
+        self.emulator, self.root, self.project, self.stack = emulator, root, Project(root, {}), stack
         self.sqs = emulator.client("sqs")
         emulator.deploy(self.project)
         self.sources = self.read_sources()
 
     def read_sources(self):
-        [stack] = self.emulator.client("cloudformation").describe_stacks(StackName="Everything")["Stacks"]
+        [stack] = self.emulator.client("cloudformation").describe_stacks(StackName=self.stack)["Stacks"]
         return {each.source: each for each in sources_in(stack)}
 
     def redeploy(self, file, old, new):

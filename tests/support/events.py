@@ -132,7 +132,7 @@ class RecordingAws(Aws):
     def __init__(self, fails=lambda operation, entry: False, max_receives=50):
         super().__init__()
         self.calls, self.accepted, self.fails, self.max_receives = [], [], fails, max_receives
-        self.malformed, self.pauses = [], []
+        self.malformed, self.pauses, self.topic = [], [], {}
 
     def call(self, service, operation, params, region, seconds):
         try:
@@ -147,6 +147,8 @@ class RecordingAws(Aws):
             target = f"arn:aws:sqs:{ACCOUNT}:dead{'.fifo' * params['QueueUrl'].endswith('.fifo')}"
             policy = {"deadLetterTargetArn": target, "maxReceiveCount": self.max_receives}
             return {"Attributes": {"RedrivePolicy": json.dumps(policy)}}
+        if operation == "get_topic_attributes":
+            return {"Attributes": self.topic}
         entries = params.get("Entries") or params.get("PublishBatchRequestEntries") or params.get("Records") or [params]
         refused = [entry is not params and self.fails(operation, entry) for entry in entries]
         self.accepted += [(operation, entry) for entry, no in zip(entries, refused, strict=True) if not no]

@@ -223,10 +223,12 @@ def test_a_chain_of_seventeen_hops_is_stopped_where_lambda_would(between, stoppe
 
 @pytest.mark.parametrize("kind", storm.SOURCES)
 @pytest.mark.parametrize("title", storm.WEATHERS)
-def test_a_small_storm(kind, title):
+@pytest.mark.parametrize("style", storm.STYLES)
+def test_a_small_storm(kind, title, style):
     weather = storm.WEATHERS[title]
-    counts = storm.Storm(storm.SOURCES[kind], weather, 6000 if weather.hangs else 600, seed=1).run()
+    counts = storm.Storm(storm.SOURCES[kind], weather, 6000 if weather.hangs else 600, 1, style).run()
     assert (counts["lost"], counts["dead-lettered unrun"]) == (0, 0)
+    assert not counts["of which sound"] or weather.outage_minutes
     assert (counts["overtaken"] > 0) == (weather.outage_minutes > 60 and kind != "standard")
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from routed import Blob, Change, Delivery, EventRegistry, Queue, RegistryError, RowChange, Schedule, Stream, Topic
 from routed.testing import DeadLettered, Harness, HarnessError
+from routed.testing.finding import functions_in
 from routed.testing.responses import reported
 from tests.support.events import Item
 from tests.support.handlers import collecting, obedient
@@ -276,3 +277,13 @@ def test_folders_with_no_init_load_however_deep(tmp_path):
     harness = Harness(function_folder(tmp_path / "f", code, **files))
     harness.send("q", {"id": "1"})
     assert harness.module("f", "events.models.deep.order").NAME == "K"
+
+
+def test_the_fixture_finds_functions_in_a_folder_of_any_name(tmp_path):
+    names = ["src/lambdas/a", "services/b", ".venv/c", "cdk.out/asset.1", "node_modules/d", "tests/e"]
+    write(
+        tmp_path,
+        {f"{name}/registry.py": "event_registry = {}" for name in names}
+        | {"shared/registry.py": "class Registry: ..."},
+    )
+    assert functions_in(tmp_path) == [tmp_path / "services/b", tmp_path / "src/lambdas/a"]

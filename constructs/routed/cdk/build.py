@@ -8,6 +8,7 @@ from typing import Any
 from aws_cdk import Annotations, CfnOutput, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk.access import Access, let_service_use
@@ -19,7 +20,8 @@ from routed.cdk.stack import Resource, StackResources
 from routed.plan.consumer import Consumer
 from routed.plan.description import OUTPUT_DESCRIPTION, OWN_KINDS
 from routed.plan.function import FunctionPlan
-from routed.registry.source import Source
+from routed.registry.layout import KEY
+from routed.registry.source import Keyed, Source
 from routed.runtime.aws.wiring import destination_id
 
 
@@ -37,6 +39,9 @@ class FunctionBuild:
     archives: bool
     props: Mapping[str, Any]
     """Those that were passed on to the Lambda function."""
+    alias: lambda_.Alias | None
+    dead_letter_queues: Mapping[str, sqs.IQueue]
+    """Those that the user named, for imported queues."""
     access: Access = field(default_factory=Access)
     resources: dict[str, Resource] = field(default_factory=dict)
     """By `destination_id`."""
@@ -44,6 +49,11 @@ class FunctionBuild:
     """The `sources` of the wiring."""
     triggers: list[Construct] = field(default_factory=list)
     """What starts invoking the function as soon as it exists."""
+
+    @property
+    def target(self) -> lambda_.IFunction:
+        """What triggers call."""
+        return self.alias or self.function
 
     def resource(self, source: Source) -> Resource:
         return self.resources[destination_id(source)]
@@ -53,10 +63,11 @@ class FunctionBuild:
         mapping = self.scope.mappings[consumer.source.name] = lambda_.EventSourceMapping(
             self.scope,
             identifier,
-            target=self.function,
+            target=self.target,
             event_source_arn=arn,
             batch_size=consumer.batch_size,
             max_batching_window=Duration.seconds(consumer.window) if consumer.window else None,
+            enabled=None if consumer.enabled else False,
             report_batch_item_failures=True,
             **props,
         )
@@ -84,8 +95,11 @@ class FunctionBuild:
         source = consumer.source
         if source.name in self.scope.dead_letter_queues and (archive := self.archive()):
             addresses["archive"] = archive.bucket.bucket_name
-        about = {"source": source.name, "kind": source.kind, "function": self.plan.name}
+        about: dict[str, Any] = {"source": source.name, "kind": source.kind, "function": self.plan.name}
         about |= {"default_key": key} if (key := getattr(source, "default_key", None)) else {}
+        about |= {"alias": self.alias.alias_name} if self.alias else {}
+        if isinstance(source, Keyed) and (source.key_from, source.payload_from) != (KEY, None):
+            about["places"] = source.layout[:3]
         about |= {} if source.package == OWN_KINDS + source.kind else {"package": source.package}
         value = json.dumps(about, separators=(",", ":")).replace("{{", "\\u007b{")[:-1]
         value += "," + json.dumps({"lambda": self.function.function_name, **addresses}, separators=(",", ":"))[1:]

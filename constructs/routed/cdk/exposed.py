@@ -18,6 +18,7 @@ class Exposed(Construct):
         self.dead_letter_queues: dict[str, sqs.IQueue] = {}
         self.streams: dict[str, kinesis.IStream] = {}
         self.topics: dict[str, sns.ITopic] = {}
+        self.subscriptions: dict[str, sns.CfnSubscription] = {}
         self.buses: dict[str, events.IEventBus] = {}
         self.buckets: dict[str, s3.IBucket] = {}
         self.tables: dict[str, dynamodb.ITable] = {}

@@ -12,11 +12,13 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_logs as logs
 from aws_cdk import aws_sns as sns
+from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk import nag
 from routed.cdk.access import VPC_ACTIONS
 from routed.cdk.alarms import Alarms
+from routed.cdk.alias import alias_problems, new_alias
 from routed.cdk.build import FunctionBuild
 from routed.cdk.dashboard import build_dashboard
 from routed.cdk.exposed import Exposed
@@ -32,6 +34,7 @@ from routed.plan.consumer import DEFAULT_TIMEOUT
 from routed.plan.description import Described
 from routed.plan.errors import SynthError
 from routed.plan.function import Schedules, plan_function
+from routed.plan.options import Options, at_run_time
 from routed.registry.errors import caller
 from routed.runtime.aws.wiring import VARIABLE, Wiring, destination_id
 
@@ -46,6 +49,10 @@ class RoutedFunction(Exposed):
     :param include: Folders or files to ship too, each importable by its last name; or to ship after all.
     :param exclude: Patterns, as in a .gitignore, of what not to ship.
     :param sources: Existing resources, by the name that the registry gives them. Others are created.
+    :param dead_letter_queues: Those of imported queues, by the source's name, for their grants, alarms and archive.
+    :param options: By the source's name, what this stage sets otherwise than the registry.
+    :param alias: The name of an alias on the newest version, which every trigger then calls.
+    :param provisioned_concurrency: Of that alias.
     :param schedules: Expressions by key, which set or override the registry's. None turns a schedule off.
     :param runtime: Python 3.14 if omitted.
     :param architecture: ARM_64 if omitted.
@@ -70,6 +77,10 @@ class RoutedFunction(Exposed):
         include: Iterable[Folder] = (),
         exclude: Iterable[str] = (),
         sources: Mapping[str, object] | None = None,
+        dead_letter_queues: Mapping[str, sqs.IQueue] | None = None,
+        options: Options | None = None,
+        alias: str | None = None,
+        provisioned_concurrency: int | None = None,
         schedules: Schedules | None = None,
         runtime: lambda_.Runtime | None = None,
         architecture: lambda_.Architecture | None = None,
@@ -99,7 +110,9 @@ class RoutedFunction(Exposed):
         package = Package(self, entry, include, exclude, environment or {}, *platform, where)
         manifest = package.manifest(has_layers=bool(layers))
         name = self.node.path.removeprefix(f"{stack.node.path}/")
-        plan = plan_function(name, manifest, where=where, schedules=schedules, timeout=seconds, is_token=_is_token)
+        plan = plan_function(
+            name, manifest, where=where, schedules=schedules, options=options, timeout=seconds, is_token=_is_token
+        )
         resolution = Resolution(stack, plan, sources or {}, encryption_key, where)
         props = {"logging_format": lambda_.LoggingFormat.JSON, "memory_size": memory_size, **function_props}
         checked = props | {"layers": layers or (), "environment": environment or {}, "log_group": log_group}
@@ -107,6 +120,8 @@ class RoutedFunction(Exposed):
         if problems := [
             *plan.problems,
             *resolution.problems(),
+            *resolution.dead_letter_problems(dead_letter_queues or {}),
+            *(f"{where}: {problem}" for problem in alias_problems(alias, provisioned_concurrency, props)),
             *key_problems(plan, encryption_key),
             *(
                 f"{where}: {problem}"
@@ -116,7 +131,9 @@ class RoutedFunction(Exposed):
         ]:
             raise SynthError(*dict.fromkeys(problems))
 
-        code, self.layer = package.build(plan.idempotent)
+        if package.is_local:  # An emulator takes no snapshots.
+            props.pop("snap_start", None)
+        code, self.layer, layer_digest = package.build(plan.idempotent)
         self.role = role or iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         self.log_group = log_group or logs.LogGroup(
             self, "Logs", retention=logs.RetentionDays.THREE_MONTHS, removal_policy=removal_policy
@@ -135,6 +152,9 @@ class RoutedFunction(Exposed):
             log_group=self.log_group,
             **props,
         )
+        self.alias = (
+            new_alias(self, self.function, alias, provisioned_concurrency, props, plan, layer_digest) if alias else None
+        )
         if runtime is None:
             nag.acknowledge(self.function, nag.PINNED_RUNTIME)
 
@@ -142,7 +162,17 @@ class RoutedFunction(Exposed):
         watch = Alarms(self, plan, self.function.function_name, actions, alarms)
         self.alarms: dict[str, cloudwatch.Alarm] = watch.by_name
         settings = encryption_key, removal_policy, self.layer, archive_dead_letters, function_props
-        build = FunctionBuild(self, stack, StackResources.of(stack), plan, self.function, watch, *settings)
+        build = FunctionBuild(
+            self,
+            stack,
+            StackResources.of(stack),
+            plan,
+            self.function,
+            watch,
+            *settings,
+            self.alias,
+            dead_letter_queues or {},
+        )
         for warning in manifest.warnings:
             build.warn("model-mismatch", warning)
         resolution.resolve(build)
@@ -159,7 +189,14 @@ class RoutedFunction(Exposed):
         folders = str(package.code.entry), [*map(str, package.include)]
         build.shared.functions.append(
             Described(
-                stack.stack_name, plan, *folders, package.environment, identities, package.python, package.exclude
+                stack.stack_name,
+                plan,
+                *folders,
+                package.environment,
+                identities,
+                package.python,
+                package.exclude,
+                alias,
             )
         )
 
@@ -191,6 +228,7 @@ class RoutedFunction(Exposed):
             destinations={name: resource.arn for name, resource in published.items()},
             table=self.idempotency_table.table_name if self.idempotency_table else None,
             metrics=metrics,
+            options=at_run_time(build.plan.options),
         )
         self.function.add_environment(VARIABLE, wiring.dumps())
         policy = build.access.attach(self, self.role, shared=shares_role)

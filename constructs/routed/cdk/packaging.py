@@ -44,7 +44,8 @@ class Package:
         self.environment = {name: str(value) if is_known(value) else PLACEHOLDER for name, value in environment.items()}
         self._requirements = requirements_of(self.code.entry)
         self._bundles = self._stack.bundling_required
-        if scope.node.try_get_context(LOCAL_CONTEXT) in (True, "true"):
+        self.is_local = scope.node.try_get_context(LOCAL_CONTEXT) in (True, "true")
+        if self.is_local:
             self._target = Target()
             self.runtime = lambda_.Runtime(f"python{HOST_PYTHON}", lambda_.RuntimeFamily.PYTHON)
             is_arm = platform.machine().lower() in ("aarch64", "arm64")
@@ -65,7 +66,8 @@ class Package:
         )
         return reader.manifest(install=self._bundles)
 
-    def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion]:
+    def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion, str]:
+        """The code, the layer, and the digest of what is in the layer."""
         requirements = self._requirements.with_idempotency() if idempotent else self._requirements
         shared, target = StackResources.of(self._stack), self._target
         key = requirements.declared, requirements.located, requirements.ours, target
@@ -92,14 +94,14 @@ class Package:
                 compatible_runtimes=[self.runtime],
                 compatible_architectures=[self.architecture],
             )
-            shared.layers[key] = layer, asset.size
-        layer, size = shared.layers[key]
-        if size + code.size > MAX_UNZIPPED_BYTES:
+            shared.layers[key] = layer, asset
+        layer, asset = shared.layers[key]
+        if (size := asset.size) + code.size > MAX_UNZIPPED_BYTES:
             raise SynthError(
                 f"{self._where}: the code is {code.size >> 20} MB and the dependencies {size >> 20} MB, over Lambda's "
                 f"{MAX_UNZIPPED_BYTES >> 20} MB in all. Remove data files or dependencies."
             )
-        return _code(code), layer
+        return _code(code), layer, asset.digest
 
     def _version(self, runtime: str) -> str:
         minor = runtime.removeprefix("python3.")

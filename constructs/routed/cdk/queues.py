@@ -104,6 +104,8 @@ def poll(build: FunctionBuild, consumer: Consumer, queue: sqs.IQueue, mapping_id
     build.alarms.for_queue(consumer, queue)
     if redrive := getattr(queue, "dead_letter_queue", None):
         use_dead_letter_queue(build, consumer, redrive.queue)
+    elif name in build.dead_letter_queues:
+        use_dead_letter_queue(build, consumer, build.dead_letter_queues[name])
     build.add_mapping(consumer, mapping_id, arn, max_concurrency=consumer.option("max_concurrency"))
 
 

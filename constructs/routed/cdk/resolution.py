@@ -10,7 +10,7 @@ from routed.cdk.build import FunctionBuild
 from routed.cdk.holders import KEEPING
 from routed.cdk.ids import identity
 from routed.cdk.internals import is_known
-from routed.cdk.kinds import cdk_of
+from routed.cdk.kinds import cdk_of, fifo_problems
 from routed.cdk.stack import Resource, StackResources
 from routed.plan.contracts import disagreement
 from routed.plan.function import FunctionPlan
@@ -44,6 +44,26 @@ class Resolution:
             yield from (
                 f"{place}: {source.label}: {problem}" for problem in self._resource_problems(name, source, names)
             )
+
+    def dead_letter_problems(self, named: Mapping[str, Any]) -> Iterator[str]:
+        """With the construct's `dead_letter_queues=`."""
+        consumed = {name: each.source for name, each in self._plan.consumers.items() if each.source.sole_consumer}
+        used = {name: self._given.get(destination_id(each)) or self._earlier(each) for name, each in consumed.items()}
+        supplied = {name: each.construct for name, each in used.items() if each and not each.creator}
+        for name, given in named.items():
+            prefix = f'{self._where}: dead_letter_queues= gives "{name}"'
+            if name not in supplied:
+                yield f"{prefix} one, but it is no queue that is supplied and consumed.{nearest(name, supplied)}"
+            elif not hasattr(given, "queue_arn"):
+                yield f"{prefix} a {type(given).__name__}. Give an sqs.IQueue."
+            elif given.queue_arn == supplied[name].queue_arn:
+                yield f"{prefix} the queue itself. Give the one that its redrive policy names."
+            elif (own := getattr(supplied[name], "dead_letter_queue", None)) and own.queue is not given:
+                yield f"{prefix} another queue than its own dead_letter_queue. Remove it."
+            else:
+                yield from (
+                    f"{prefix} one, and {each}" for each in fifo_problems(consumed[name], given, given.queue_arn)
+                )
 
     def resolve(self, build: FunctionBuild) -> None:
         for name, (source, place) in self._first.items():

@@ -10,6 +10,7 @@ from routed.cdk.build import FunctionBuild
 from routed.cdk.holders import keep, new_bucket
 from routed.cdk.ids import construct_id
 from routed.plan.consumer import Consumer, record_age
+from routed.plan.options import start_time
 
 MAX_RETRIES = 10_000
 
@@ -30,11 +31,14 @@ def read(
     build.access.allow_objects(bucket.arn_for_objects("*"), "s3:PutObject", own_account_only=True)
     build.access.allow_key(build.key, write=True)
 
+    time = start_time(position := consumer.overrides.get("starting_position", "TRIM_HORIZON"))
     mapping = build.add_mapping(
         consumer,
         build.resource(consumer.source).mapping_id,
         arn,
-        starting_position=lambda_.StartingPosition.TRIM_HORIZON,
+        starting_position=lambda_.StartingPosition["AT_TIMESTAMP" if time else position],
+        starting_position_timestamp=time and int(time.timestamp()),
+        parallelization_factor=consumer.overrides.get("parallelization_factor"),
         bisect_batch_on_error=True,
         # The dispatcher sets records aside. Lambda does so only before they expire, or failing that, very late.
         retry_attempts=-1 if retention_hours else MAX_RETRIES,
@@ -49,5 +53,6 @@ def read(
         on_failure=resource.OnFailureProperty(destination=bucket.bucket_arn)
     )
     build.alarms.for_failure_bucket(consumer, mapping.event_source_mapping_id)
-    build.alarms.for_stream_mapping(consumer, mapping.event_source_mapping_id)
+    if consumer.enabled:
+        build.alarms.for_stream_mapping(consumer, mapping.event_source_mapping_id)
     build.output(consumer, address=arn, failure_bucket=bucket.bucket_name)

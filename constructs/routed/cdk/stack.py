@@ -14,6 +14,7 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
 from constructs import Construct, DependencyGroup, IConstruct, IValidation
 
+from routed.bundling.assets import Asset
 from routed.cdk.archive import Archive
 from routed.cdk.ids import construct_id
 from routed.cdk.internals import show_plainly
@@ -55,8 +56,7 @@ class StackResources(Construct):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack, "Routed")
         self.resources: dict[str, Resource] = {}
-        self.layers: dict[Hashable, tuple[lambda_.LayerVersion, int]] = {}
-        """Each with its size."""
+        self.layers: dict[Hashable, tuple[lambda_.LayerVersion, Asset]] = {}
         self.policy_sizes: Counter[str] = Counter()
         """By the path of the role, which functions may share."""
         self.functions: list[Described] = []

@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 from routed.cli.output import MISUSED, CommandError
 from routed.plan.description import OUTPUT_DESCRIPTION, OWN_KINDS
 from routed.registry.errors import nearest, quoted
+from routed.registry.layout import Layout
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.client import error_code
 
@@ -35,6 +36,19 @@ class DeployedSource:
     failure_bucket: str | None = None
     failure_queue: str | None = None
     archive: str | None = None
+    alias: str | None = None
+    places: list[Any] | None = None
+    """Of the key and the payload, if not the usual ones."""
+
+    @property
+    def layout(self) -> Layout:
+        attribute, field, payload = self.places or Layout()[:3]
+        return Layout(attribute, tuple(field), tuple(payload), self.default_key)
+
+    @property
+    def target(self) -> str:
+        """The name by which the function is called."""
+        return f"{self.lambda_name}:{self.alias}" if self.alias else self.lambda_name
 
     @property
     def declared(self) -> type[Source]:
@@ -82,7 +96,7 @@ class Deployment:
     def invoke(self, source: DeployedSource, event: bytes) -> tuple[Any, str | None]:
         """The function's response, and its error if it failed."""
         try:
-            answer = self.call("lambda", "invoke", FunctionName=source.lambda_name, Payload=event)
+            answer = self.call("lambda", "invoke", FunctionName=source.target, Payload=event)
         except ClientError as refused:
             return None, error_code(refused)
         response = json.loads(answer["Payload"].read() or "null")

@@ -12,14 +12,14 @@ from routed.sources.schedule.wire import BY_HAND, now
 
 def fire_schedule(deployment: Deployment, key: str) -> None:
     """Invoke the function with the deployed schedule's own input."""
-    functions = {each.lambda_name: each for each in deployment.sources() if each.kind == Schedule.kind}
+    functions = {each.target: each for each in deployment.sources() if each.kind == Schedule.kind}
     ticks = []
     for identity in deployment.resources("AWS::Scheduler::Schedule"):
         group, _, name = identity.rpartition("/")
         try:
             target = deployment.call("scheduler", "get_schedule", Name=name, GroupName=group or "default")["Target"]
             tick = json.loads(target["Input"])
-            ticks.append((tick["detail-type"], functions[target["Arn"].rpartition(":")[2]], tick))
+            ticks.append((tick["detail-type"], functions[target["Arn"].partition(":function:")[2]], tick))
         except (
             LookupError,
             ValueError,

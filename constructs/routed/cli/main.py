@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from routed.cli.output import FAILED, MISUSED, CommandError, inert, note, print_json, say
+from routed.cli.output import FAILED, MISUSED, CommandError, inert, note, pairs, print_json, say
 from routed.registry.errors import RoutedError
 
 if TYPE_CHECKING:
@@ -113,6 +113,8 @@ def send(
     key: Annotated[str, Argument(help='The route\'s key, or "*" to leave that to the body.')],
     file: Annotated[typer.FileBinaryRead, Argument(help='The body, or "-" for standard input.')],
     group: Annotated[str | None, Option(help="The FIFO group or partition key.")] = None,
+    delay: Annotated[int | None, Option(help="Seconds for which a standard queue holds it back.")] = None,
+    attribute: Annotated[list[str] | None, Option(help="A message attribute, as NAME=VALUE. Repeatable.")] = None,
     stack: Stack = None,
     function: Function = None,
     profile: Profile = None,
@@ -122,9 +124,11 @@ def send(
     """Validate a message against its route's model in this folder's app, then send it."""
     from routed.cli.project import Project
     from routed.cli.send import send_message
+    from routed.registry.publisher import Sending
 
     deployment = _deployment(stack, profile, region, function)
-    send_message(Project.here(context), deployment, source, None if key == "*" else key, file.read(), group)
+    sending = Sending(group, delay, pairs("--attribute", attribute))
+    send_message(Project.here(context), deployment, source, None if key == "*" else key, file.read(), sending)
 
 
 @app.command(epilog="Example: routed fire Report.Nightly")

@@ -23,6 +23,12 @@ class CommandError(RoutedError):
         self.status = status
 
 
+def pairs(option: str, given: Sequence[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in given or () if "=" not in pair]:
+        raise CommandError(f'{option} takes KEY=VALUE, not "{bad[0]}".', MISUSED)
+    return dict(pair.split("=", 1) for pair in given or ())
+
+
 def inert(value: object, *, lines: bool = False) -> str:
     """Text with every control character spelled out, so that none reaches the terminal."""
     kept = "\n\t" if lines else ""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from routed.cli.output import MISUSED, CommandError, step
+from routed.cli.output import MISUSED, CommandError, pairs, step
 from routed.offline import ACCOUNT, REGION, offline_environment
 from routed.plan.description import DESCRIBE_CONTEXT, Described
 
@@ -29,9 +29,7 @@ class Project:
             raise CommandError(
                 "there is no cdk.json here or above. Run this in a CDK app, or `routed init NAME`.", MISUSED
             )
-        if bad := [pair for pair in context or () if "=" not in pair]:
-            raise CommandError(f'--context takes KEY=VALUE, not "{bad[0]}".', MISUSED)
-        return cls(root, dict(pair.split("=", 1) for pair in context or ()))
+        return cls(root, pairs("--context", context))
 
     def describe(self) -> list[Described]:
         """The app's functions, from a synth that installs nothing."""

@@ -14,16 +14,18 @@ from routed.cli.output import MISUSED, CommandError, print_json, say
 from routed.cli.project import Project
 from routed.plan.description import Described
 from routed.plan.manifest import RouteInfo
+from routed.plan.options import at_run_time
 from routed.registry.delivery import Reject
 from routed.registry.errors import PublishError, nearest
+from routed.registry.publisher import Sending
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.route.decoding import text_of
-from routed.runtime.route.keys import KEY, key_in_body, showable
-from routed.runtime.route.serializing import with_fields
+from routed.runtime.route.keys import key_in_body, showable
+from routed.runtime.route.serializing import with_key
 
 
 def send_message(
-    project: Project, deployment: Deployment, source: str, key: str | None, data: bytes, group: str | None
+    project: Project, deployment: Deployment, source: str, key: str | None, data: bytes, sending: Sending
 ) -> None:
     deployed = deployment.sources(source)
     if instead := deployed[0].declared.how_to_send:
@@ -38,7 +40,10 @@ def send_message(
         code = collect(Path(function.entry), map(Path, function.include), "routed send", function.exclude)
         reader = ManifestReader(code, requirements_of(code.entry), function.environment, Target(function.python))
         if problem := reader.sample_problem(
-            source=source, key=route.key if route.source and route.source.by_pattern else key, body=body
+            source=source,
+            key=route.key if route.source and route.source.by_pattern else key,
+            body=body,
+            options=at_run_time(function.plan.options),
         ):
             raise CommandError(f"nothing was sent: {function.plan.name} would reject it: {problem}.", MISUSED)
 
@@ -48,8 +53,10 @@ def send_message(
     [(address, (target, route))] = addresses.items()
     assert route.source is not None
     if route.source.responds:
+        if sending.delay or sending.attributes:
+            raise CommandError(f"{route.source.label} takes no delay and no attributes.", MISUSED)
         return _invoke(deployment, target, key, body)
-    sender = sender_for(deployment.call, route.source, address, group)
+    sender = sender_for(deployment.call, route.source, address, sending)
     with _as_wrong_input():
         entries = sender.entries(key, [body], {})
     sender.send_all(entries, time.sleep)
@@ -58,7 +65,7 @@ def send_message(
 
 def _invoke(deployment: Deployment, target: DeployedSource, key: str | None, body: str) -> None:
     with _as_wrong_input():
-        request = with_fields(body, {KEY: key} if key else {})
+        request = with_key(body, target.layout.field, key)
     response, error = deployment.invoke(target, request.encode() if isinstance(request, str) else request)
     if error:
         raise CommandError(f"{target.function} failed: {error}")
@@ -77,7 +84,7 @@ def _receivers(
     functions: list[Described], stack: str, deployed: list[DeployedSource], key: str | None, body: str
 ) -> list[tuple[DeployedSource, Described, RouteInfo]]:
     """The consumers that are to judge a message, each with a route: those that take its key, if it has one key."""
-    one_key = key or showable(key_in_body(body))
+    one_key = key or showable(key_in_body(body, deployed[0].layout.field))
     found, keys = [], []
     for target in deployed:
         namesakes = [

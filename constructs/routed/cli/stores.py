@@ -20,11 +20,11 @@ from routed.runtime.wires.shards import ShardWire
 def store_of(deployment: Deployment, source: DeployedSource) -> Store | None:
     wire, arn = wire_class(source.declared), source.failure_queue
     if source.failure_bucket and issubclass(wire, ShardWire):
-        return BucketStore(deployment.call, source.failure_bucket, wire, source.default_key)
+        return BucketStore(deployment.call, source.failure_bucket, wire, source.layout)
     if source.queue:
         found = call_queue(deployment.call, "get_queue_attributes", source.queue, AttributeNames=["RedrivePolicy"])
         arn = json.loads(found.get("Attributes", {}).get("RedrivePolicy") or "{}").get("deadLetterTargetArn")
-    as_letter = partial(from_message, wire=wire, default_key=source.default_key)
+    as_letter = partial(from_message, wire=wire, layout=source.layout)
     queue = QueueStore(deployment.call, arn, as_letter, note) if arn else None
     return (
         ArchivedStore(deployment.call, source.archive, arn, as_letter, queue)
@@ -41,5 +41,5 @@ def way_back(deployment: Deployment, source: DeployedSource) -> Way:
         return to_queue(deployment.call, source.queue)
     if source.failure_bucket:
         return as_record(invoke)
-    settings = deployment.call("lambda", "get_function_configuration", FunctionName=source.lambda_name)
+    settings = deployment.call("lambda", "get_function_configuration", FunctionName=source.target)
     return as_event(invoke, settings["Timeout"])

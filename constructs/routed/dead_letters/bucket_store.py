@@ -10,6 +10,7 @@ from typing import Any
 
 from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.reading import from_failure_object
+from routed.registry.layout import Layout
 from routed.runtime.aws.client import CallAws
 from routed.runtime.aws.failure_objects import failure_object
 from routed.runtime.wires.shards import ShardWire
@@ -29,8 +30,8 @@ class _Object:
 class BucketStore:
     unseen, missed = 0, False
 
-    def __init__(self, call: CallAws, bucket: str, wire: type[ShardWire], default_key: str | None) -> None:
-        self._call, self._bucket, self._wire, self._default_key = call, bucket, wire, default_key
+    def __init__(self, call: CallAws, bucket: str, wire: type[ShardWire], layout: Layout) -> None:
+        self._call, self._bucket, self._wire, self._layout = call, bucket, wire, layout
         self._changed: set[_Object] = set()
         self._saved_at = time.monotonic()
 
@@ -84,7 +85,7 @@ class BucketStore:
 
     def _fetch(self, name: str) -> _Object:
         data = self._call("s3", "get_object", None, Bucket=self._bucket, Key=name)["Body"].read()
-        letters = from_failure_object(name, data, self._wire, self._default_key)
+        letters = from_failure_object(name, data, self._wire, self._layout)
         return _Object(name, data, {id(letter): letter for letter in letters})
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from routed.dead_letters.model import DeadLetter
 from routed.registry.delivery import Reject
+from routed.registry.layout import USUAL, Layout
 from routed.runtime.aws.sqs import REASON, group_of
 from routed.runtime.route.decoding import json_or_none, text_of
-from routed.runtime.route.keys import KEY, key_in
+from routed.runtime.route.keys import key_in
 from routed.runtime.settle.attempts import EXHAUSTED
 from routed.runtime.wires.base import Wire
 from routed.runtime.wires.queues import SqsWire, attributes_of, sns_envelope
@@ -20,7 +21,7 @@ UNREADABLE = "unreadable: the object holds no records"
 _CONDITIONS = {"RetryAttemptsExhausted": EXHAUSTED, "RecordAgeExceeded": "it grew too old before it was handled"}
 
 
-def from_message(message: Mapping[str, Any], wire: type[Wire], default_key: str | None = None) -> DeadLetter:
+def from_message(message: Mapping[str, Any], wire: type[Wire], layout: Layout = USUAL) -> DeadLetter:
     """From a message of a dead-letter queue or a failure queue, as boto3 receives it."""
     original = record = as_record(message)
     envelope = sns_envelope(record["body"])
@@ -32,7 +33,8 @@ def from_message(message: Mapping[str, Any], wire: type[Wire], default_key: str 
     if not issubclass(wire, SqsWire):
         original, reason = _failed_invocation(value, reason)
         body, value = body if original is None else json.dumps(original), original
-    key = attributes.get(KEY, default_key if (own := wire.stored_key(value) or key_in(value)) is None else own)
+    own = wire.stored_key(value, layout) or key_in(value, layout.field)
+    key = attributes.get(layout.attribute or "", layout.default_key if own is None else own)
     return DeadLetter(
         record["messageId"], key if isinstance(key, str) else None, reason, body, attributes, group_of(record), original
     )
@@ -58,9 +60,7 @@ def as_record(message: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def from_failure_object(
-    name: str, data: bytes, wire: type[ShardWire], default_key: str | None = None
-) -> list[DeadLetter]:
+def from_failure_object(name: str, data: bytes, wire: type[ShardWire], layout: Layout = USUAL) -> list[DeadLetter]:
     """One dead letter for each record; or, for an object whose records cannot be read, one that cannot be replayed."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         stored = json.loads(data)
@@ -68,16 +68,16 @@ def from_failure_object(
         reason = stored.get("routed", {}).get("reason") or _CONDITIONS.get(condition, str(condition))
         event = json.loads(stored["payload"]) if isinstance(stored["payload"], str) else stored["payload"]
         records = wire.unpacked(event["Records"])
-        if letters := [_from_record(record, reason, wire, default_key) for record in records]:
+        if letters := [_from_record(record, reason, wire, layout) for record in records]:
             return letters
     return [DeadLetter(name, None, UNREADABLE, _readable(data))]
 
 
-def _from_record(record: Any, reason: str, wire: type[ShardWire], default_key: str | None) -> DeadLetter:
-    place, (key, body, group) = wire.place(record), wire.stored(record)
+def _from_record(record: Any, reason: str, wire: type[ShardWire], layout: Layout) -> DeadLetter:
+    place, (key, body, group) = wire.place(record), wire.stored(record, layout)
     identity = place.sequence + (f".{place.part}" if place.part >= 0 else "")
     return DeadLetter(
-        identity, key if isinstance(key, str) else default_key, reason, _readable(body), {}, group, record
+        identity, key if isinstance(key, str) else layout.default_key, reason, _readable(body), {}, group, record
     )
 
 

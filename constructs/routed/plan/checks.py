@@ -28,6 +28,10 @@ def consumer_problems(consumer: Consumer) -> Iterator[str]:
                 f"{route.where}: {route.handler} takes nothing, as only a schedule's handler may. "
                 f'Add a payload parameter, or give "{route.key}" a Schedule.'
             )
+        if route.takes_batch and route.source.settles == "reply":
+            yield f"{prefix}{route.handler} takes a Batch, but this source brings one message at a time."
+        if not route.source.admits(route.key):
+            yield f'{prefix}its pattern lets no "{route.key}" through, so {route.handler} would never run. Add the key.'
         if consumer.ignores(key := route.source.sent_key(route.key)):
             yield f'{prefix}"{key}" is both routed and in ignore=, so its handler would never run. Remove one.'
 

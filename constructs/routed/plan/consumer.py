@@ -1,8 +1,9 @@
 """One source of one function, with the settings that follow from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from math import ceil
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from routed.plan.manifest import RouteInfo
 from routed.registry.source import MIN_BACKSTOP, Batched, Source
@@ -26,6 +27,12 @@ class Consumer:
     routes: tuple[RouteInfo, ...]
     timeout: int | None
     """The function's, in seconds; None if it is known only on deployment."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """From the construct's `options=`. Those that the declaration has are in `source` too."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.overrides.get("enabled", True))
 
     @property
     def where(self) -> str:

@@ -7,10 +7,10 @@ from itertools import combinations, product
 from routed.plan.consumer import Consumer
 from routed.plan.function import FunctionPlan
 from routed.plan.manifest import Publication, RouteInfo
-from routed.plan.schemas import mismatches
+from routed.plan.schemas import mismatches, within
 from routed.registry.errors import nearest
+from routed.registry.layout import Layout
 from routed.registry.source import Source
-from routed.runtime.route.keys import KEY
 
 Locate = Callable[[Source], Hashable]
 """Gives equal values for the declarations that stand for one resource."""
@@ -75,18 +75,44 @@ def receiver(publication: Publication, consumer: Consumer) -> RouteInfo | None:
         return next(
             (each for each in consumer.routes if each.source and each.source.slot(None) == sent.slot(None)), None
         )
-    key = publication.key or getattr(consumer.source, "default_key", None)
+    return _route(publication.key, consumer)
+
+
+def _route(key: str | None, consumer: Consumer) -> RouteInfo | None:
+    key = key or consumer.source.layout.default_key
     return None if consumer.ignores(key) else consumer.route_for(key)
+
+
+def _mismatches(publication: Publication, route: RouteInfo, read: Layout) -> list[str]:
+    if not publication.schema:
+        return []
+    sent, offered, wanted = publication.source.layout, publication.schema, route.schema or {}
+    riders, key = () if sent.attribute else sent.rider[:1], read.rider[:1]
+    if sent.payload != read.payload:
+        offered, wanted, key = within(sent.payload, offered), within(read.payload, wanted), read.field[:1]
+        riders = () if sent.attribute else sent.field[:1]
+    found = mismatches(offered, wanted, riders, key)
+    return found + ["they differ in payload_from"] * bool(found and sent.payload != read.payload)
 
 
 def _delivery_problems(function: str, publication: Publication, consumer: Consumer) -> Iterator[str]:
     source, key = publication.source, publication.key
     prefix = f"{publication.where}: {source.label}: {function} publishes " + (f'"{key}"' if key else "with no key")
-    if key is None and (not publication.schema or KEY in publication.schema.get("properties", {})):
-        return  # Each payload carries its own key.
+    sent, read = source.layout, consumer.source.layout
+    body = publication.schema and within(sent.payload, publication.schema)
+    has_own_key = bool(read.field) and (not body or read.field[0] in body.get("properties", {}))
+    if (key is None and has_own_key) or not consumer.source.admits(key):
+        return  # Each payload carries its own key, or the subscription's filter keeps it away.
+    is_found = sent.attribute == read.attribute if sent.attribute else sent.field == read.field
+    if not (is_found or has_own_key or key is None or _route(None, consumer) is _route(key, consumer)):
+        place = f"the attribute {sent.attribute}" if sent.attribute else f"the field {sent.key_name}"
+        yield (
+            f"{prefix} in {place}, but {consumer.function} at {consumer.where} looks in the {read.key_place}. "
+            "Give both the same key_from."
+        )
+        return
     if route := receiver(publication, consumer):
-        riders = (KEY,) if source.key_in_body else ()
-        if publication.schema and route.schema and (found := mismatches(publication.schema, route.schema, riders)):
+        if found := _mismatches(publication, route, read):
             yield (
                 f"{prefix} as {publication.model}, which {route.model} of {consumer.function} at {route.where} "
                 f"cannot take: {'; '.join(found[:5])}. Change one of the models, or share one."

@@ -1,23 +1,29 @@
 """Writes the manifest of live registries."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from routed.plan.manifest import Manifest, Publication, RouteInfo
 from routed.plan.schemas import schema_of
 from routed.registry.errors import collecting
 from routed.registry.event_registry import EventRegistry
-from routed.registry.routes import Route, model_name
+from routed.registry.handlers import is_async, model_name, name_of
+from routed.registry.routes import Route
+from routed.registry.services import needed
 from routed.runtime.wires.base import wire_class
 from routed.sources.defaults import admitted, possible_sources
 
 
 def describe(registries: Sequence[EventRegistry]) -> Manifest:
     with collecting() as problems:
-        manifest = Manifest([_route(route) for _, route in admitted(registries)], problems=problems)
+        manifest = Manifest([_route(*each) for each in admitted(registries)], problems=problems)
     for registry in registries:
+        for decorator, where in registry.wrappers.items():
+            manifest.wrappers.append(name_of(decorator))
+            manifest.problems.extend(f"{where}: {each}" for each in _decorator_problems(decorator))
         for publisher in registry.publishers:
-            model, raw = model_name(publisher.model), publisher.model in (str, bytes)
+            model, raw = model_name(publisher.model), publisher.is_raw
             schema = None if raw else schema_of(publisher.adapter, "serialization")
             if '"writeOnly": true' in json.dumps(schema, default=repr):
                 manifest.problems.append(
@@ -28,8 +34,17 @@ def describe(registries: Sequence[EventRegistry]) -> Manifest:
     return manifest
 
 
-def _route(route: Route) -> RouteInfo:
-    model = route.event_model
+def _decorator_problems(decorator: Any) -> Iterator[str]:
+    fix = "Give wrap what you would write after the @ above a handler."
+    try:
+        if not callable(made := decorator(lambda event, context: None)) or is_async(made):
+            yield f"{name_of(decorator)} does not turn a handler into a plain function. {fix}"
+    except Exception as error:
+        yield f"{name_of(decorator)} cannot decorate a handler ({type(error).__name__}: {error}). {fix}"
+
+
+def _route(registry: EventRegistry, route: Route) -> RouteInfo:
+    model, services = route.event_model, needed(route.handler.every_argument, registry.recipes)
     return RouteInfo(
         key=route.key,
         source=route.source,
@@ -39,5 +54,9 @@ def _route(route: Route) -> RouteInfo:
         where=route.where,
         idempotent=bool(route.idempotent),
         takes_nothing=not route.handler.arguments,
+        takes_batch=route.handler.takes_batch,
+        scoped=[
+            f"{model_name(name)} for each {each.scope}" for name, each in services.items() if each.scope != "process"
+        ],
         facts={name: fact for each in possible_sources(route) for name, fact in wire_class(each).facts(route).items()},
     )

@@ -30,17 +30,18 @@ class Described:
     """`destination_id` to a value that is equal for one resource throughout the app."""
     python: str
     exclude: Sequence[str] = ()
+    alias: str | None = None
 
     def locate(self, source: Source) -> Hashable:
         return self.identities.get(destination_id(source)) or (self.stack, self.plan.name, source.name)
 
     def dump(self) -> dict[str, Any]:
-        manifest = Manifest(self.plan.routes, self.plan.publications).dump()
-        return vars(self) | {"plan": [self.plan.name, manifest]}
+        manifest = Manifest(self.plan.routes, self.plan.publications, wrappers=self.plan.wrappers).dump()
+        return vars(self) | {"plan": [self.plan.name, manifest, self.plan.options]}
 
     @classmethod
     def load(cls, data: dict[str, Any]) -> "Described":
-        name, manifest = data["plan"]
-        plan = plan_function(name, Manifest.load(manifest), where="")
+        name, manifest, options = data["plan"]
+        plan = plan_function(name, Manifest.load(manifest), where="", options=options)
         fields: dict[str, Any] = data | {"plan": plan}
         return cls(**fields)

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from routed.plan.errors import SynthError
+from routed.registry.layout import place_as_json, place_from_json
 from routed.registry.source import Source, kind_class
 
 Schema = dict[str, Any]
@@ -26,6 +27,13 @@ class RouteInfo:
     facts: dict[str, Any] = field(default_factory=dict)
     """From the wires of the kinds that it may be on."""
     enabled: bool = True
+    takes_batch: bool = False
+    scoped: list[str] = field(default_factory=list)
+    """Its services that do not live as long as the process, in words."""
+
+    @property
+    def takes(self) -> str | None:
+        return f"Batch[{self.model or 'Any'}]" if self.takes_batch else self.model
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Manifest:
     publications: list[Publication] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    wrappers: list[str] = field(default_factory=list)
 
     def declarations(self) -> list[tuple[Source, str]]:
         entries: list[RouteInfo | Publication] = [*self.routes, *self.publications]
@@ -58,7 +67,7 @@ class Manifest:
     def load(cls, data: dict[str, Any]) -> "Manifest":
         routes = [RouteInfo(**_load_entry(each)) for each in data["routes"]]
         publications = [Publication(**_load_entry(each)) for each in data["publications"]]
-        return cls(routes, publications, data["problems"], data["warnings"])
+        return cls(routes, publications, data["problems"], data["warnings"], data["wrappers"])
 
     def relocated(self, move: Callable[[str], str]) -> "Manifest":
         """With `move` applied to every text that names a file."""
@@ -67,13 +76,14 @@ class Manifest:
             [replace(each, where=move(each.where)) for each in self.publications],
             [*map(move, self.problems)],
             [*map(move, self.warnings)],
+            self.wrappers,
         )
 
 
 def _dump_entry(entry: RouteInfo | Publication) -> dict[str, Any]:
     source = entry.source
     return vars(entry) | {
-        "source": source and [source.package, source.kind, to_jsonable_python(source.values(), fallback=repr)]
+        "source": source and [source.package, source.kind, to_jsonable_python(source.values(), fallback=place_as_json)]
     }
 
 
@@ -82,7 +92,9 @@ def _load_entry(data: dict[str, Any]) -> dict[str, Any]:
         return data
     package, kind, values = data["source"]
     try:
-        return data | {"source": kind_class(package, kind)(**values)}
+        return data | {
+            "source": kind_class(package, kind)(**{name: place_from_json(each) for name, each in values.items()})
+        }
     except ImportError:
         raise SynthError(
             f'{data["where"]}: the kind "{kind}" comes from {package}, which cannot be imported here. '

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from routed.plan.manifest import Schema
+from routed.registry.layout import KEY, FieldPath
 
 _MAX_PAIRS = 10_000
 
@@ -49,9 +50,17 @@ def schema_of(adapter: TypeAdapter[Any] | None, mode: Literal["validation", "ser
         return None
 
 
-def mismatches(sent: Schema, wanted: Schema, riders: tuple[str, ...] = ()) -> list[str]:
-    """Why no message of `sent` fits `wanted`. `riders` are fields that the transport adds."""
-    comparison = _Comparison(sent, wanted, riders)
+def within(path: FieldPath, schema: Schema) -> Schema:
+    """Of the body that has such a payload at `path`."""
+    inner = {name: each for name, each in schema.items() if name != "$defs"}
+    for name in reversed(path):
+        inner = {"type": "object", "properties": {name: inner}, "required": [name]}
+    return inner | {"$defs": schema.get("$defs", {})}
+
+
+def mismatches(sent: Schema, wanted: Schema, riders: FieldPath = (), key: FieldPath = (KEY,)) -> list[str]:
+    """Why no message of `sent` fits `wanted`. `riders` are fields that the transport adds, and `key` any may have."""
+    comparison = _Comparison(sent, wanted, riders, key)
     top, accepted = comparison.resolve(sent, sent), comparison.resolve(wanted, wanted)
     if top.get("type") == "array" and accepted.get("type") == "object":
         top = top.get("items", {})  # An array is dispatched element by element.
@@ -59,8 +68,8 @@ def mismatches(sent: Schema, wanted: Schema, riders: tuple[str, ...] = ()) -> li
 
 
 class _Comparison:
-    def __init__(self, sent: Schema, wanted: Schema, riders: tuple[str, ...]) -> None:
-        self._sent, self._wanted, self._riders = sent, wanted, riders
+    def __init__(self, sent: Schema, wanted: Schema, riders: FieldPath, key: FieldPath) -> None:
+        self._sent, self._wanted, self._riders, self._key = sent, wanted, riders, key
         self._known: dict[tuple[int, int], list[str]] = {}
 
     def resolve(self, node: Any, root: Schema) -> Schema:
@@ -105,7 +114,7 @@ class _Comparison:
                 yield from self.compare(field, known[name], prefix + name)
             elif (meant := unsent.get(_spelling(name))) and meant not in wanted.get("required", ()):
                 yield f'"{prefix}{name}" is sent but is read as "{meant}", so its value would be lost'
-            elif wanted.get("additionalProperties") is False and (path or name != "event_type"):
+            elif wanted.get("additionalProperties") is False and (path or name not in self._key):
                 yield f'"{prefix}{name}" is sent, but extra fields are forbidden'
 
 

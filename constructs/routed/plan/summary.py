@@ -3,7 +3,8 @@
 from routed.plan.consumer import Consumer
 from routed.plan.function import FunctionPlan
 from routed.plan.manifest import RouteInfo
-from routed.registry.source import Batched
+from routed.registry.layout import KEY, place_from_json
+from routed.registry.source import Batched, Keyed
 
 
 def policy(consumer: Consumer) -> str:
@@ -24,6 +25,15 @@ def policy(consumer: Consumer) -> str:
     return "; ".join(filter(None, parts))
 
 
+def settings(consumer: Consumer) -> str:
+    """Where its key and payload are, if not in the usual places, and what `options=` sets."""
+    source, shown = consumer.source, dict(consumer.overrides)
+    if isinstance(source, Keyed):
+        shown |= {"key_from": source.key_from} if source.key_from != KEY else {}
+        shown |= {"payload_from": source.payload_from} if source.payload_from else {}
+    return ", ".join(f"{name}={place_from_json(value)!r}" for name, value in sorted(shown.items()))
+
+
 def selector(route: RouteInfo) -> str:
     """What picks this route's messages, beyond its key."""
     return "disabled" if not route.enabled else route.source.selector() if route.source else ""
@@ -31,13 +41,14 @@ def selector(route: RouteInfo) -> str:
 
 def route_table(plan: FunctionPlan) -> list[str]:
     """One line a route, not aligned, so that a change to one route changes one line."""
-    lines = [plan.name]
+    lines = [plan.name, *(f"  wrapped in {each}" for each in plan.wrappers)]
     for name, consumer in plan.consumers.items():
         lines.append(f"  {consumer.source.kind} {name}: {policy(consumer)}")
+        lines += [f"    with {text}"] if (text := settings(consumer)) else []
         for route in consumer.routes:
             picked = f" [{text}]" if (text := selector(route)) else ""
-            once = ", idempotent" if route.idempotent else ""
-            lines.append(f"    {route.key or '*'}{picked} -> {route.handler}({route.model or ''}){once}")
+            notes = "".join(f", {each}" for each in ["idempotent"] * route.idempotent + route.scoped)
+            lines.append(f"    {route.key or '*'}{picked} -> {route.handler}({route.takes or ''}){notes}")
     return lines + [
         f"  publishes {each.key or '*'} ({each.model}) to {each.source.label}" for each in plan.publications
     ]

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
 
 from routed.registry.errors import RoutedError
 
@@ -19,6 +20,21 @@ class Delivery:
     attempt: int
     """The receive count on queue-backed sources. Always 1 elsewhere, where AWS does not tell."""
     attributes: Mapping[str, str | bytes]
+
+    # No fields, so that showing a delivery, or `asdict`, never gives its payload away.
+    if TYPE_CHECKING:
+
+        def __post_init__(self) -> None:
+            self.group: str | None = None
+            """The FIFO group or partition key."""
+            self.sent_at: datetime | None = None
+            self.envelope: Any = None
+            """What SNS or EventBridge put around the message; else, with `payload_from`, the whole body."""
+            self.raw: Any = None
+            """The record as it was delivered."""
+
+    else:
+        group = sent_at = envelope = raw = None
 
     def __eq__(self, other: object) -> bool:
         names = self.__dataclass_fields__

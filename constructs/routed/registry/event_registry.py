@@ -1,19 +1,22 @@
-"""The registry that users fill, and its plain-dict form."""
+"""The registry that users fill, and the other forms that it can be given in."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from routed.registry.delivery import Delivery
 from routed.registry.errors import RegistryError, caller, quoted, refuse
-from routed.registry.handlers import is_async, is_generator, name_of
+from routed.registry.handlers import is_generator, model_name, name_of
 from routed.registry.publisher import Publisher
-from routed.registry.routes import Idempotent, Route, RouteSet, make_route, model_name
+from routed.registry.routes import Idempotent, Route, RouteSet, make_route
+from routed.registry.services import Recipe, Scope, make_recipe
 from routed.registry.source import Source
 
 T = TypeVar("T")
 Middleware = Callable[[Delivery, Callable[[], Any]], Any]
 M = TypeVar("M", bound=Middleware)
+Wrapper = Callable[[Callable[[Any, Any], Any]], Callable[..., Any]]
+W = TypeVar("W", bound=Wrapper)
 _MARKS = "__routed_handles__"
 
 
@@ -24,7 +27,9 @@ class EventRegistry:
         self.routes: list[Route] = []
         self.publishers: list[Publisher[Any]] = []
         self.middleware: list[Middleware] = []
-        self.factories: dict[Any, Callable[[], Any]] = {}
+        self.wrappers: dict[Wrapper, str] = {}
+        """Each with the place that gave it."""
+        self.recipes: dict[Any, Recipe] = {}
         self._admitted = RouteSet()
 
     def register(
@@ -65,15 +70,27 @@ class EventRegistry:
             self._add(key, getattr(obj, name), model, source, idempotent, where)
         return None
 
-    def provide(self, service: Any, factory: Callable[[], Any]) -> None:
-        """Give handlers registered from here on `factory()`, made once, for a parameter annotated `service`."""
-        name = model_name(service)
-        early = next((route for route in self.routes if route.event_model == service), None)
-        if not callable(factory) or is_async(factory) or is_generator(factory):
-            refuse(caller(), f"the factory of {name} must be a plain function that returns it, such as lambda: it.")
-        elif early:
-            refuse(caller(), f"{early.handler.name} at {early.where} took {name} for its payload. Provide it earlier.")
-        self.factories[service] = factory
+    def provide(self, service: Any, factory: Callable[..., Any], scope: Scope = "process") -> None:
+        """Give handlers registered from here on what `factory` makes, for a parameter annotated `service`.
+
+        It is made on first use within each `scope`. A factory that yields it runs on when the scope ends.
+        """
+        if early := next((route for route in self.routes if route.event_model == service), None):
+            took = f"{early.handler.name} at {early.where} took {model_name(service)} for its payload"
+            refuse(caller(), f"{took}. Provide it earlier.")
+        try:
+            self.recipes[service] = make_recipe(service, factory, scope, self.recipes)
+        except RegistryError as error:
+            refuse(caller(), error)
+            self.recipes[service] = make_recipe(service, object, "process", {})  # So that no handler is blamed too.
+
+    def wrap(self, decorator: W) -> W:
+        """Put a decorator of `(event, context)` handlers around the whole function. The first is the outermost."""
+        if callable(decorator):
+            self.wrappers[decorator] = caller()
+        else:
+            refuse(caller(), f"wrap needs a decorator, such as logger.inject_lambda_context, not {name_of(decorator)}.")
+        return decorator
 
     def use(self, middleware: M) -> M:
         """Wrap every route in `middleware(delivery, call_next)`. The first one added is the outermost."""
@@ -112,14 +129,22 @@ class EventRegistry:
         self, key: str | None, handler: object, model: Any, source: Source | None, idempotent: Idempotent, where: str
     ) -> None:
         try:
-            route = make_route(key, handler, model, source, idempotent, self.factories, where)
+            route = make_route(key, handler, model, source, idempotent, self.recipes, where)
             self._admitted.add(route)
             self.routes.append(route)
         except RegistryError as error:
             refuse(where, error)
 
 
-Registry = EventRegistry | Mapping[Any, Any]
+class Lookup(Protocol):
+    """A registry of the user's own. What `lookup` gives has `handler_class` and `event_model`."""
+
+    def registered_types(self) -> Any: ...
+
+    def lookup(self, key: Any, /) -> Any: ...
+
+
+Registry = Lookup | Mapping[Any, Any]
 
 
 def handles(key_or_model: Any, source: Source | None = None, *, idempotent: Idempotent = False) -> Callable[[T], T]:
@@ -137,19 +162,29 @@ def handles(key_or_model: Any, source: Source | None = None, *, idempotent: Idem
 
 
 def as_registry(registry: Registry, locate: Callable[[object], str] = lambda key: caller()) -> EventRegistry:
-    """Accept a plain dict of `key: (handler, model)` or `key: (handler, model, source)`."""
+    """Accept a `Lookup`, or a dict of `key: handler`, `key: (handler, model)` or `key: (handler, model, source)`."""
     if isinstance(registry, EventRegistry):
         return registry
-    converted = EventRegistry()
-    if not isinstance(registry, Mapping):
-        refuse(locate(None), f"a registry is an EventRegistry or a dict, not {type(registry).__name__}.")
+    converted, given = EventRegistry(), cast(Any, registry)
+    if looks_up := hasattr(given, "registered_types") and hasattr(given, "lookup") and not inspect.isclass(given):
+        given = {key: given.lookup(key) for key in given.registered_types()}
+    if not isinstance(given, Mapping):
+        forms = "an EventRegistry, a dict, or an object with registered_types() and lookup(key)"
+        refuse(locate(None), f"a registry is {forms}, not {type(registry).__name__}.")
         return converted
-    for key, entry in registry.items():
+    for key, entry in given.items():
+        if hasattr(entry, "handler_class") and hasattr(entry, "event_model"):
+            source = getattr(entry, "source", None)
+            entry = entry.handler_class, entry.event_model, source if isinstance(source, Source) else None
+        elif not looks_up and (callable(entry) or hasattr(entry, "handle")):
+            entry = entry, getattr(entry, "event_model", None)
         if isinstance(entry, tuple | list) and len(entry) in (2, 3):
             handler, model, source = (*entry, None)[:3]
             converted._add(key, handler, model, source, False, locate(key))
+        elif looks_up:
+            refuse(locate(key), f'lookup("{key}") must give something with handler_class and event_model.')
         else:
-            refuse(locate(key), f'"{key}" must map to (handler, model) or (handler, model, source).')
+            refuse(locate(key), f'"{key}" must map to a handler, (handler, model) or (handler, model, source).')
     return converted
 
 

@@ -1,6 +1,7 @@
 """The one adapter: settles, at registration, how any shape of handler is called."""
 
 import inspect
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
@@ -10,6 +11,7 @@ from inspect import Parameter
 from types import UnionType
 from typing import Annotated, Any, ForwardRef, NamedTuple, Union, get_args, get_origin, get_type_hints
 
+from routed.registry.batch import Batch
 from routed.registry.delivery import Delivery
 from routed.registry.errors import RegistryError
 
@@ -39,8 +41,13 @@ class Handler(NamedTuple):
     constructor: tuple[Argument, ...] | None
     arguments: tuple[Argument, ...]
     annotation: Any
-    """The payload parameter's annotation, or None."""
+    """The payload parameter's annotation, or None. Of a `Batch`, that of its items."""
     is_async: bool
+    takes_batch: bool
+
+    @property
+    def every_argument(self) -> tuple[Argument, ...]:
+        return *(self.constructor or ()), *self.arguments
 
 
 def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Handler:
@@ -62,15 +69,45 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Hand
     if takes_self and parameters[0].kind is not Parameter.VAR_POSITIONAL:
         parameters = parameters[1:]
     arguments, annotation = _bind(name, parameters, services)
+    takes_batch, annotation = unbatched(annotation)
     if isinstance(annotation, str):
-        if not has_model:
+        if not has_model or takes_batch:
             raise RegistryError(
                 f"{name}: the annotation {annotation} cannot be resolved at run time. "
                 "Import it at the top of the module, outside TYPE_CHECKING, or pass model=."
             )
         annotation = None
     constructor = _constructor(handler, name, services) if is_class else None
-    return Handler(name, handler if is_class else function, constructor, arguments, annotation, is_async(function))
+    target = handler if is_class else function
+    return Handler(name, target, constructor, arguments, annotation, is_async(function), takes_batch)
+
+
+def unbatched(annotation: Any) -> tuple[bool, Any]:
+    """Whether it is a `Batch`, and what one message holds."""
+    if isinstance(annotation, str):
+        return re.match(r"(\w+\.)*Batch\[", annotation) is not None, annotation
+    bare = _bare(annotation)
+    return (True, next(iter(get_args(bare)), None)) if Batch in (bare, get_origin(bare)) else (False, annotation)
+
+
+def factory_arguments(factory: Any, name: str, services: Container[object]) -> tuple[Argument, ...]:
+    """For the parameters that have no default."""
+    try:
+        parameters = _parameters(factory, name)
+    except RegistryError:  # A built-in, such as dict.
+        return ()
+    required = [each for each in parameters if each.kind not in _VARIADIC and each.default is each.empty]
+    roles = {each.name: _role(each, services) for each in required}
+    if unknown := [each for each, role in roles.items() if role is None]:
+        raise RegistryError(
+            f'{name} takes "{unknown[0]}", which nothing supplies. Annotate it with a type that was provided earlier, '
+            "or give it a default."
+        )
+    return _arguments(required, roles)
+
+
+def model_name(model: Any) -> str:
+    return name_of(model) if isinstance(model, type) else re.sub(r"(?:\w+\.|<locals>\.)+", "", repr(model))
 
 
 def name_of(thing: Any) -> str:
@@ -86,14 +123,14 @@ def is_async(function: Any) -> bool:
 
 def is_generator(function: Any) -> bool:
     """Also under a decorator, such as `contextmanager`."""
-    layers = function, _innermost(function)
+    layers = function, innermost(function)
     return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
 
 
-def _innermost(function: Any) -> Any:
+def innermost(function: Any) -> Any:
     function = inspect.unwrap(function)
     if isinstance(function, partial):
-        return _innermost(function.func)
+        return innermost(function.func)
     return function if inspect.isroutine(function) else type(function).__call__
 
 
@@ -108,7 +145,7 @@ def _parameters(function: Any, name: str) -> list[Parameter]:
         signature = inspect.signature(function, **options)
     except ValueError:
         raise RegistryError(f"{name} has no signature to read. Wrap it in a function.") from None
-    scope = getattr(_innermost(function), "__globals__", {})
+    scope = getattr(innermost(function.__init__ if inspect.isclass(function) else function), "__globals__", {})
     return [each.replace(annotation=_resolve(each.annotation, scope)) for each in signature.parameters.values()]
 
 

@@ -26,6 +26,23 @@ def text(low: int, high: int) -> Rule:
     )
 
 
+def is_path(value: object) -> bool:
+    return isinstance(value, str) and all(value.split(".")) and text(1, 256).fits(value) is True
+
+
+def is_attribute_name(name: object) -> bool:
+    """As SQS and SNS allow."""
+    shape = r"(?!(?i:aws|amazon)\.)[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*"
+    return isinstance(name, str) and len(name) <= 256 and re.fullmatch(shape, name) is not None
+
+
+def pattern_problems(pattern: object) -> list[str]:
+    from routed.registry.patterns import problems
+
+    found = [f"pattern= {problem}." for problem in problems(pattern)]
+    return found or ["pattern= must be plain text."] * (not text(0, 1 << 20).fits(repr(pattern)))
+
+
 NAME = Rule(
     lambda value: isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9_./-]{1,200}", value),
     "a name of letters, digits and _ . / -, never an ARN or URL; an existing resource goes in the construct's sources=",

@@ -1,7 +1,8 @@
 """The typed handle that `publishes` returns."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from routed.registry.errors import PublishError
 from routed.registry.routes import adapter_for, check_key, check_source, key_value
@@ -10,13 +11,29 @@ from routed.registry.source import Source
 T = TypeVar("T")
 
 
+Delay = float | timedelta | None
+Attributes = Mapping[str, str | bytes | float | Sequence[str | float]] | None
+
+
+class Sending(NamedTuple):
+    """How payloads are to be sent."""
+
+    group: str | None = None
+    delay: Delay = None
+    attributes: Attributes = None
+
+
 class Publisher(Generic[T]):
     """Sends payloads of one model, under one key, to one destination."""
 
     def __init__(self, source: Source, key: str | None, model: type[T], where: str) -> None:
         self.source, self.key, self.model, self.where = source, key, model, where
-        self.outlet: Callable[[Publisher[Any], Sequence[Any], str | None], None] | None = None
+        self.outlet: Callable[[Publisher[Any], Sequence[Any], Sending], None] | None = None
         """The runtime's way to publish, which a dispatcher sets."""
+
+    @property
+    def is_raw(self) -> bool:
+        return self.model in (str, bytes)
 
     def check(self) -> None:
         """Raise RegistryError for a declaration that cannot be published to."""
@@ -26,15 +43,17 @@ class Publisher(Generic[T]):
         self.key = self.source.route_key(key_value(self.key))
         self.adapter = adapter_for(self.model)
 
-    def send(self, payload: T, *, group: str | None = None) -> None:
+    def send(self, payload: T, *, group: str | None = None, delay: Delay = None, attributes: Attributes = None) -> None:
         """Send one payload. `group` is the FIFO group or partition key."""
-        self.send_many([payload], group=group)
+        self.send_many([payload], group=group, delay=delay, attributes=attributes)
 
-    def send_many(self, payloads: Iterable[T], *, group: str | None = None) -> None:
+    def send_many(
+        self, payloads: Iterable[T], *, group: str | None = None, delay: Delay = None, attributes: Attributes = None
+    ) -> None:
         """Send all, in order where `group` orders them. Raises PublishError unless AWS accepted every one."""
         if self.outlet is None:
             raise self.no_address()
-        self.outlet(self, list(payloads), group)
+        self.outlet(self, list(payloads), Sending(group, delay, attributes))
 
     def no_address(self) -> PublishError:
         return PublishError(

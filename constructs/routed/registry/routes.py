@@ -1,6 +1,5 @@
 """A route, and the rules that hold among the routes of one function."""
 
-import re
 import warnings
 from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from routed.registry.errors import RegistryError
-from routed.registry.handlers import Handler, adapt, is_async, name_of
+from routed.registry.handlers import Handler, adapt, is_async, model_name, unbatched
 from routed.registry.source import DEFAULT_NAME, Source
 
 Idempotent = bool | Callable[[Any], object]
@@ -29,10 +28,6 @@ class Route(NamedTuple):
     @property
     def source_name(self) -> str:
         return self.source.name if self.source else DEFAULT_NAME
-
-
-def model_name(model: Any) -> str:
-    return name_of(model) if isinstance(model, type) else re.sub(r"(?:\w+\.|<locals>\.)+", "", repr(model))
 
 
 def adapter_for(model: Any) -> TypeAdapter[Any]:
@@ -86,6 +81,12 @@ def make_route(
     if not adapted.arguments and source is not None and source.needs_payload:
         raise RegistryError(f"{adapted.name} takes nothing, as only a schedule's handler may. Add a payload parameter.")
 
+    if unbatched(model)[0]:
+        adapted, model = adapted._replace(takes_batch=True), unbatched(model)[1]
+    if adapted.takes_batch and idempotent:
+        raise RegistryError(f"{adapted.name} takes a Batch, which cannot be idempotent. Make its write safe to repeat.")
+    if adapted.takes_batch and source is not None and source.settles == "reply":
+        raise RegistryError(f"{adapted.name} takes a Batch, but {source.label} brings one message at a time.")
     given, annotated = (None if each in (BaseModel, Any, object) else each for each in (model, adapted.annotation))
     if given is not None and annotated is not None and not _fits(given, annotated):
         warnings.warn(

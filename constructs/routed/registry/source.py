@@ -1,13 +1,14 @@
 """The bases of all declarations. Each kind of source extends one, in its own folder."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import KW_ONLY, MISSING, FrozenInstanceError, dataclass, fields
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, FrozenInstanceError, dataclass, fields, replace
 from datetime import timedelta
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from routed.registry.errors import RegistryError, nearest, quoted
-from routed.registry.options import OPTIONAL_KEY, Rule, whole
+from routed.registry.layout import KEY, Attribute, BodyField, KeyPlace, Layout, place_from_json
+from routed.registry.options import OPTIONAL_KEY, Rule, is_attribute_name, is_path, whole
 
 T = TypeVar("T")
 DEFAULT_NAME = "default"
@@ -47,6 +48,8 @@ class Source:
     """Whether messages have no attributes, so that publishers write the key into the body."""
     typed: ClassVar[bool] = False
     """Whether payloads come as typed values rather than as JSON."""
+    starts_at_a_time: ClassVar[bool] = False
+    """Whether reading can start at a given time."""
     responds: ClassVar[bool] = False
     """Whether the handler's result goes back to the sender."""
     how_to_send: ClassVar[str | None] = None
@@ -84,6 +87,14 @@ class Source:
     @property
     def label(self) -> str:
         return f'{self.kind} "{self.name}"'
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(default_key=getattr(self, "default_key", None))
+
+    def with_options(self, options: Mapping[str, Any] | None) -> Self:
+        """With other values, which may be in the form of JSON."""
+        return replace(self, **{name: place_from_json(each) for name, each in options.items()}) if options else self
 
     def values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -124,6 +135,10 @@ class Source:
         """Why two functions, each given as its declarations and their keys, cannot both consume the resource."""
         return None
 
+    def admits(self, key: str | None) -> bool:
+        """Whether the source's filter, if it has one, can let a message with this key through."""
+        return True
+
     def selector(self) -> str:
         """In words, what picks a route's messages beyond its key."""
         return ""
@@ -153,6 +168,43 @@ class Source:
             if (value := getattr(self, field.name)) != field.default
         )
         return f"{type(self).__name__}({', '.join(given)})"
+
+
+@declaration
+class Keyed(Source):
+    """A source whose producers choose where the key and the payload are."""
+
+    _: KW_ONLY
+    key_from: str | Attribute | BodyField = KEY
+    """A plain name means the attribute, else the body's field."""
+    payload_from: str | None = None
+    """The dotted path of the body's field that holds the payload."""
+
+    @property
+    def layout(self) -> Layout:
+        default_key = getattr(self, "default_key", None)
+        return Layout.of(self.key_from, self.payload_from, default_key, has_attributes=not self.key_in_body)
+
+    def rules(self) -> dict[str, Rule]:
+        def fits(given: Any) -> bool:
+            name = given.name if isinstance(given, KeyPlace) else given
+            if self.key_in_body or isinstance(given, BodyField):
+                return is_path(name) and not isinstance(given, Attribute)
+            return is_attribute_name(name)
+
+        field = 'a field of the body, such as BodyField("meta.type")'
+        places = f"{field}, as there are no attributes" if self.key_in_body else f"an attribute's name, or {field}"
+        return super().rules() | {
+            "key_from": Rule(fits, places),
+            "payload_from": Rule(
+                lambda value: value is None or (is_path(value) and self._is_apart_from_the_key()),
+                'the dotted path of a field, such as "data", that is not the key',
+            ),
+        }
+
+    def _is_apart_from_the_key(self) -> bool:
+        layout = self.layout
+        return not layout.field or layout.payload[: len(layout.field)] != layout.field
 
 
 @declaration

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextvars import ContextVar
+from datetime import UTC, datetime
 from types import coroutine
 from typing import Any, Protocol
 
 from routed.registry.delivery import Delivery
 from routed.registry.errors import PublishError
-from routed.registry.publisher import Publisher
+from routed.registry.publisher import Publisher, Sending
 from routed.registry.source import Source
 from routed.runtime.deadline import Deadline
 from routed.runtime.provider import Failure, Provider
@@ -24,12 +25,22 @@ class Opener(Protocol):
     """What a source's wire tells about a message when asked."""
 
     source: Source
+    defers: bool
+    """Whether opening a record only makes its payloads, since a route of the source takes a batch."""
+    pools: bool
+    """Whether one record's outcome can hang on others'."""
 
     def record_id(self, record: Any) -> str: ...
 
     def attempt(self, record: Any) -> int: ...
 
     def sent_at(self, record: Any) -> float | None: ...
+
+    def group(self, record: Any) -> str | None: ...
+
+    def raw(self, record: Any) -> Any: ...
+
+    def envelope(self, message: "Message") -> Any: ...
 
     def message_id(self, message: "Message") -> str: ...
 
@@ -43,6 +54,9 @@ class Opener(Protocol):
 
 
 class Invocation:
+    scope: Any = None
+    """Its services, but for those that end with a lane."""
+
     def __init__(self, wire: Opener, context: Any, publishers: Sequence[Publisher[Any]] = ()) -> None:
         self.wire, self.context, self.publishers = wire, context, publishers
         self.deadline = Deadline(context)
@@ -61,6 +75,11 @@ class Invocation:
 
 class Lane:
     """Handles one message at a time. An invocation has one lane, or as many as its source's `concurrency`."""
+
+    scope: Any = None
+    """The services that are open for several of its messages."""
+    sharing: "Sequence[Message] | None" = None
+    """Unless it works for one message alone: those for which it does."""
 
     def __init__(self, invocation: Invocation) -> None:
         self.invocation = invocation
@@ -83,8 +102,8 @@ class Message(Delivery):
     lane: Lane
     record: Any
     """As it was delivered."""
-    envelope: Any = None
-    """What wrapped the body inside the record."""
+    notification: Any = None
+    """SNS's envelope, if one wrapped the body inside the record."""
     body: Any = None
     known_key: str | None = None
     """Routing sets it, unless it has no need to read the key."""
@@ -93,6 +112,11 @@ class Message(Delivery):
     whole: "Message | None" = None
     """The message of which this is a part."""
     index = 0
+    parts: list["Message"] | None = None
+    """With the next three, for a pool: those parts that wait for their handlers."""
+    route: Any = None
+    setback: Any = None
+    returned = False
     outgoing_trace: Callable[[], Mapping[str, str]] = dict
 
     @property
@@ -115,6 +139,23 @@ class Message(Delivery):
     def attributes(self) -> Mapping[str, Any]:  # type: ignore[override]
         return self.lane.invocation.wire.attributes(self)
 
+    @property
+    def group(self) -> str | None:  # type: ignore[override]
+        return self.lane.invocation.wire.group(self.record)
+
+    @property
+    def sent_at(self) -> datetime | None:  # type: ignore[override]
+        seconds = self.lane.invocation.wire.sent_at(self.record)
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+    @property
+    def envelope(self) -> Any:
+        return self.lane.invocation.wire.envelope(self)
+
+    @property
+    def raw(self) -> Any:
+        return self.lane.invocation.wire.raw(self.record)
+
     @property  # type: ignore[misc]
     def __class__(self) -> type[Delivery]:  # type: ignore[override]
         """With the next two, it is shown, copied and pickled as a plain Delivery, and never with its payload."""
@@ -125,15 +166,24 @@ class Message(Delivery):
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Delivery, tuple(vars(self).values())
+        return Delivery, tuple(vars(self).values()), {"group": self.group, "sent_at": self.sent_at}
 
     def part(self, index: int, body: Any) -> "Message":
         """Go on to one of the several things that this message holds."""
         part: Message = Message()
         self.lane.message = part
-        part.lane, part.record, part.envelope = self.lane, self.record, self.envelope
+        part.lane, part.record, part.notification = self.lane, self.record, self.notification
         part.whole, part.index, part.body = self, index, body
+        if self.parts is None:
+            self.parts = []
         return part
+
+    def standing_for(self, batch: object) -> "Message":
+        """A twin of a batch's first message, which middleware and log lines take for the whole."""
+        twin: Message = Message()
+        twin.lane, twin.record, twin.notification, twin.body = self.lane, self.record, self.notification, self.body
+        twin.known_key, twin.whole, twin.index, twin.payload = self.known_key, self.whole, self.index, batch
+        return twin
 
 
 current: ContextVar[Lane | None] = ContextVar("routed", default=None)
@@ -147,7 +197,7 @@ def possible_lanes() -> list[Lane]:
     return [lane] if lane and lane.invocation in running else [each.lanes[0] for each in tuple(running)]
 
 
-def publish(publisher: Publisher[Any], payloads: Sequence[Any], group: str | None) -> None:
+def publish(publisher: Publisher[Any], payloads: Sequence[Any], sending: Sending) -> None:
     lanes = [lane for lane in possible_lanes() if publisher in lane.invocation.publishers]
     if len(lanes) > 1:
         raise PublishError(
@@ -157,4 +207,4 @@ def publish(publisher: Publisher[Any], payloads: Sequence[Any], group: str | Non
     if not lanes or (provider := lanes[0].invocation.provider) is None:
         raise publisher.no_address()
     message = lanes[0].message
-    provider.publish(publisher, payloads, group, message.outgoing_trace() if message else {})
+    provider.publish(publisher, payloads, sending, message.outgoing_trace() if message else {})

@@ -27,20 +27,20 @@ class Deadline:
         self._slowest = 0
         # Asking Lambda's context costs a tenth of a small record's validation. It counts real milliseconds, so once
         # a millisecond is enough.
-        self._ask_every = 0.001 if type(context).__module__.startswith("awslambdaric") else 0.0
+        self.ask_every = 0.001 if type(context).__module__.startswith("awslambdaric") else 0.0
         watched = self.allowed > self.margin and self.remaining is not _no_deadline
         self.overrun_at = monotonic() + (self.allowed - self.margin) / 1000 if watched else inf
 
     def paced(self, records: Iterable[T], runner: Runner) -> Iterator[T]:
         """Yield the first record, then each next one while there is time to spare."""
         runner.started_with = self.remaining()
-        ask_at = monotonic() + self._ask_every if runner.started_with > self._slowest + self.margin else 0.0
+        ask_at = monotonic() + self.ask_every if runner.started_with > self._slowest + self.margin else 0.0
         for record in records:
             yield record
             if monotonic() >= ask_at:
                 if self.spare(runner) <= 0:
                     return
-                ask_at = monotonic() + self._ask_every
+                ask_at = monotonic() + self.ask_every
 
     def spare(self, runner: Runner) -> float:
         """Between messages: the seconds that would be left over if the next were as slow as the slowest so far."""

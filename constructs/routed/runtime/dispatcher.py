@@ -3,7 +3,8 @@
 from typing import Any
 
 from routed.registry.errors import DispatchError, quoted
-from routed.registry.event_registry import Registry, as_registry
+from routed.registry.event_registry import EventRegistry, Registry, as_registry
+from routed.registry.routes import Route
 from routed.registry.source import Source
 from routed.runtime.aws.client import Aws
 from routed.runtime.aws.provider import AwsProvider
@@ -13,6 +14,7 @@ from routed.runtime.report.logs import install_log_context
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.route.services import Services
 from routed.runtime.wires.base import Wire, wire_class
+from routed.runtime.wrapping import wrapped
 from routed.sources.defaults import admitted, possible_sources
 
 
@@ -39,20 +41,41 @@ class Dispatcher:
             publisher.outlet = publish
 
         sources: dict[str, Source] = {}
-        routes: dict[str, list[CompiledRoute]] = {}
+        routes: dict[str, list[tuple[EventRegistry, Route]]] = {}
         for registry, route in admitted(converted):
-            compiled = CompiledRoute(route, registry, self.services, wiring is not None and wiring.metrics)
             for source in possible_sources(route):
                 if route.source or source.name not in sources:
                     sources[source.name] = source
-                routes.setdefault(source.name, []).append(compiled)
+                routes.setdefault(source.name, []).append((registry, route))
         self.wires = {
-            name: wire_class(source)(source, routes[name], wiring, report_batch_item_failures)
-            for name, source in sources.items()
+            name: self._wire(each, routes[name], report_batch_item_failures) for name, each in sources.items()
         }
         self._by_arn: dict[str, Wire] = {}
+        decorators = [*dict.fromkeys(each for registry in converted for each in registry.wrappers)]
+        self._outermost = wrapped(self._dispatch, decorators, self._source_of) if decorators else self._dispatch
 
     def __call__(self, event: Any, context: Any = None) -> Any:
+        return self._outermost(event, context)
+
+    def _wire(self, source: Source, routes: list[tuple[EventRegistry, Route]], reports: bool) -> Wire:
+        wiring = self._wiring or Wiring()
+        options, defers = wiring.options.get(source.name), any(route.handler.takes_batch for _, route in routes)
+        source, compiled = source.with_options(options), []
+        for registry, route in routes:
+            route = route._replace(source=route.source.with_options(options)) if options and route.source else route
+            compiled.append(CompiledRoute(route, source, registry, self.services, timed=wiring.metrics, defers=defers))
+        return wire_class(source)(source, compiled, self._wiring, reports)
+
+    def _source_of(self, event: Any) -> Source | None:
+        origin, arn = _origin_of(event)
+        try:
+            return (self._by_arn.get(arn) or self._match(event, origin, arn)).source
+        except DispatchError:
+            if origin:  # Records, which must not be dropped whatever a decorator does.
+                raise
+            return None
+
+    def _dispatch(self, event: Any, context: Any) -> Any:
         origin, arn = _origin_of(event)
         wire = self._by_arn.get(arn) or self._match(event, origin, arn)
         invocation = Invocation(wire, context, self._publishers)

@@ -24,6 +24,8 @@ class Note(NamedTuple):
     """Whether no other message runs beside it."""
     due: bool = True
     """Whether it was older than `retry_for` when it started."""
+    shared: int = 0
+    """Of a shard's record: the failures that it shared with those behind it."""
 
 
 class Notes:

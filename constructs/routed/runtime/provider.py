@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from routed.registry.delivery import Reject
-from routed.registry.publisher import Publisher
+from routed.registry.publisher import Publisher, Sending
 from routed.runtime.notes import Notes
 
 
@@ -19,10 +19,12 @@ class Failure(NamedTuple):
     """Whether the text of `error`, or of one that it came from, holds payload values."""
     attempt: int
     record: Any
+    shared: bool = False
+    """Whether it befell several messages at once, and so is none's own."""
 
     @property
     def permanent(self) -> bool:
-        return isinstance(self.error, Reject)
+        return isinstance(self.error, Reject) and not self.shared
 
 
 class DeadLetterStore(Protocol):
@@ -63,7 +65,7 @@ class Inbox(DeadLetterStore, Protocol):
 
 class Provider(Protocol):
     def publish(
-        self, publisher: Publisher[Any], payloads: Sequence[Any], group: str | None, trace: Mapping[str, str]
+        self, publisher: Publisher[Any], payloads: Sequence[Any], sending: Sending, trace: Mapping[str, str]
     ) -> None:
         """Raises PublishError unless every payload was accepted."""
 

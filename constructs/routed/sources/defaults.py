@@ -7,6 +7,7 @@ from types import ModuleType
 from routed.registry.errors import RegistryError, refuse
 from routed.registry.event_registry import EventRegistry, as_registry
 from routed.registry.routes import Route, RouteSet
+from routed.registry.services import needed, spans_messages
 from routed.registry.source import DEFAULT_NAME, Source
 from routed.sources.queue import Queue
 from routed.sources.schedule import UNSCHEDULED, Schedule
@@ -38,6 +39,7 @@ def admitted(registries: Iterable[EventRegistry]) -> Iterator[tuple[EventRegistr
         for route in registry.routes:
             try:
                 earlier.add(route)
+                _check_idempotency(route, registry)
             except RegistryError as error:
                 refuse(route.where, error)
             else:
@@ -47,6 +49,14 @@ def admitted(registries: Iterable[EventRegistry]) -> Iterator[tuple[EventRegistr
 def possible_sources(route: Route) -> list[Source]:
     """Only the construct knows whether its `schedules=` names a route with no source, so that one answers on both."""
     return [route.source] if route.source else [PRIVATE_QUEUE, UNSCHEDULED]
+
+
+def _check_idempotency(route: Route, registry: EventRegistry) -> None:
+    if route.idempotent and spans_messages(needed(route.handler.every_argument, registry.recipes).values()):
+        raise RegistryError(
+            f"{route.handler.name} is idempotent, so a message would count as done before its service commits at the "
+            'end of the invocation, and be skipped if that fails. Provide the service with scope="message".'
+        )
 
 
 def _scheduled(registry: EventRegistry) -> EventRegistry:

@@ -8,9 +8,10 @@ from pydantic import BaseModel
 
 from routed.plan.consumer import Consumer
 from routed.registry.errors import nearest, quoted
-from routed.registry.routes import Route, model_name
+from routed.registry.handlers import model_name
+from routed.registry.layout import FieldPath
+from routed.registry.routes import Route
 from routed.registry.source import DEFAULT_NAME, Source
-from routed.runtime.route.keys import KEY
 from routed.testing.errors import HarnessError
 from routed.testing.function import Function
 
@@ -22,7 +23,8 @@ class Recipient(NamedTuple):
 
     @property
     def source(self) -> Source:
-        return self.route.source or self.consumer.source
+        own = self.route.source
+        return own if own and own.selectors else self.consumer.source
 
 
 def recipients(functions: Sequence[Function], source: str | Source) -> list[Recipient]:
@@ -54,7 +56,7 @@ def choose(found: list[Recipient], payload: Any, key: str | None) -> tuple[Recip
     """The route that a payload is meant for, and the key to send it with."""
     source, raw = found[0].consumer.source, isinstance(payload, str | bytes)
     typed = isinstance(payload, BaseModel) or is_dataclass(payload)
-    own_key = payload.get(KEY) if isinstance(payload, dict) else getattr(payload, KEY, None)
+    own_key = _field(payload, source.layout.rider)
     if key is not None:
         keyed = _keyed(found, key)
         if not (keyed or raw or any(each.consumer.ignores(key) for each in found)):
@@ -89,6 +91,12 @@ def choose(found: list[Recipient], payload: Any, key: str | None) -> tuple[Recip
 def same_class(one: Any, other: Any) -> bool:
     """By name too, since a function's modules are imported apart from the test's."""
     return bool(one == other) or (isinstance(one, type) and isinstance(other, type) and one.__name__ == other.__name__)
+
+
+def _field(payload: Any, path: FieldPath) -> Any:
+    for name in path:
+        payload = payload.get(name) if isinstance(payload, dict) else getattr(payload, name, None)
+    return payload if path else None
 
 
 def _all(functions: Sequence[Function]) -> Iterator[Recipient]:

@@ -29,7 +29,7 @@ class Published(NamedTuple):
     function: Function
     arn: str
     key: Any
-    """On a source that matches by pattern, the slot."""
+    """Its attributes; or, on a source that matches by pattern, the slot."""
     body: str | bytes
 
 
@@ -67,6 +67,7 @@ class Cloud:
         self.fakes: dict[str, Any] = {}
         self.running: Running | None = None
         self.last_duration = 0.0
+        self.topic_bytes = 0
         self.notes: dict[Function, dict[str, Notes]] = {}
         """Each function has one sandbox."""
         self._arns: dict[Hashable, str] = {}

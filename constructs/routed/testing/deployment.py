@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from routed.plan.consumer import Consumer
 from routed.plan.contracts import disagreement
+from routed.plan.options import at_run_time
 from routed.registry.errors import RegistryError
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import Wiring, destination_id
@@ -26,7 +27,13 @@ def deploy(functions: Sequence[Function], clock: Clock, chaos: Chaos, allow_recu
             cloud.fake(consumer.source).consume(function, consumer)
         published = (each.source for each in function.plan.publications)
         destinations = {destination_id(source): cloud.arn(function, source) for source in published}
-        wiring = Wiring(function.polled, function.buckets, destinations, table=cloud.physical_name("idempotency"))
+        wiring = Wiring(
+            function.polled,
+            function.buckets,
+            destinations,
+            table=cloud.physical_name("idempotency"),
+            options=at_run_time(function.plan.options),
+        )
         function.dispatcher = Dispatcher(*function.registries, report_batch_item_failures=True, wiring=wiring, aws=aws)
     return cloud
 

@@ -1,6 +1,7 @@
 """What each kind's `fake.py` provides: its resources in the harness, and their producer."""
 
-from collections.abc import Hashable
+import json
+from collections.abc import Container, Hashable
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,9 +11,10 @@ from pydantic_core import to_json
 from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
 from routed.registry.errors import PublishError
-from routed.registry.source import Source
+from routed.registry.publisher import Sending
+from routed.registry.source import Source, kind_class
 from routed.runtime.aws.sending import sender_for
-from routed.runtime.route.keys import KEY
+from routed.runtime.route.serializing import as_text, with_key, within
 from routed.runtime.values import plain
 from routed.testing.addressing import Recipient, choose
 from routed.testing.cloud import Cloud
@@ -30,11 +32,11 @@ class Send(NamedTuple):
 
     found: list[Recipient]
     key: str | None
-    group: str | None
+    sending: Sending
     deduplication_id: str | None
 
-    def fixed_key(self, usual: str) -> str:
-        routed = {each.route.key for each in self.found}
+    def fixed_key(self, usual: str, among: Container[str | None] | None = None) -> str:
+        routed = {each.route.key for each in self.found if among is None or each.route.key in among}
         return self.found[0].source.route_key(self.key) or (routed.pop() if len(routed) == 1 else None) or usual
 
 
@@ -56,16 +58,45 @@ class Fake:
 
     def send(self, send: Send, payload: Any) -> Any:
         """Here, through the code that real publishers use, which applies AWS's limits."""
-        recipient, key = choose(send.found, payload, send.key)
+        body: str | bytes
+        if (carried := self._carried(send, payload)) is not None:
+            recipient, key, body = send.found[0], None, carried
+        else:
+            recipient, key = choose(send.found, payload, send.key)
+            body = self.body(recipient.source, payload, key)
         arn = self.cloud.arn(recipient.function, recipient.source)
-        sender = sender_for(FakeAws(self.cloud).as_outsider, recipient.source, arn, send.group)
-        body, entry = body_of(payload), None
-        with suppress(*[PublishError] * isinstance(payload, str | bytes)):  # Bad input may have no place for a key.
-            entry = sender.entry(body, {} if key is None else {KEY: key})
-        entry = entry or sender.entry(body, {})
-        if sender.size(entry) > sender.max_message_bytes:
-            raise HarnessError(f"{recipient.source.label} would refuse {sender.size(entry):,} bytes.")
+        sender = sender_for(FakeAws(self.cloud).as_outsider, recipient.source, arn, send.sending)
+        sender.check()
+        entry = None
+        with suppress(*[PublishError] * isinstance(payload, str | bytes | list)):  # It may have no place for a key.
+            entry = sender.entry(body, key, {})
+        entry = entry or sender.entry(body, None, {})
+        if (size := sender.size(entry)) > sender.limit(size):
+            raise HarnessError(f"{recipient.source.label} would refuse {size:,} bytes.")
         sender.send([entry | ({"MessageDeduplicationId": send.deduplication_id} if send.deduplication_id else {})])
+
+    def body(self, source: Source, payload: Any, key: str | None) -> str | bytes:
+        """Text and bytes are whole bodies. Where the key goes in the body, each element of a list gets it."""
+        layout = source.layout
+        if isinstance(payload, str | bytes):
+            return payload
+        if not isinstance(payload, list) or (layout.attribute and not layout.payload):
+            return within(layout.payload, body_of(payload))
+        elements = (within(layout.payload, to_json(each).decode()) for each in json.loads(body_of(payload)))
+        keyed = (each if layout.attribute else with_key(each, layout.field, key) for each in elements)
+        return f"[{','.join(map(as_text, keyed))}]"
+
+    def carried(self, send: Send, payload: Any) -> str | None:
+        """The body that this kind's service would put on another source for a payload."""
+        return None
+
+    def _carried(self, send: Send, payload: Any) -> str | None:
+        kind = getattr(payload, "__routed_kind__", None)
+        if not kind or not any(getattr(each.route.event_model, "__routed_kind__", None) == kind for each in send.found):
+            return None
+        package, name = kind
+        fake: Fake = kind_class(package, name, "fake")(self.cloud)
+        return fake.carried(send, payload) if send.key in (None, *kind_class(package, name).fixed_keys) else None
 
     def addresses(self, function: Function, consumer: Consumer) -> list[Hashable]:
         """At which a consumer listens."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from routed.offline import REGION
 from routed.plan.describe import describe
@@ -25,6 +27,7 @@ class Function:
         include: Sequence[Path],
         environment: Mapping[str, str],
         schedules: Schedules,
+        options: Mapping[str, Any],
         timeout: int,
     ) -> None:
         self.name, self.timeout = name, timeout
@@ -52,6 +55,12 @@ class Function:
         keys = {route.key for route in manifest.routes}
         own = {key: expression for key, expression in schedules.items() if key in keys}
         epoch = datetime.fromtimestamp(0, UTC)
-        self.plan = plan_function(name, manifest, where="Harness", schedules=waiting | own, timeout=timeout, now=epoch)
+        plan = partial(
+            plan_function, name, manifest, where="Harness", schedules=waiting | own, timeout=timeout, now=epoch
+        )
+        self.plan = plan()
+        names = {source.name for source, _ in self.plan.declarations()}
+        if staged := {source: values for source, values in options.items() if source in names}:
+            self.plan = plan(options=staged)
         if self.plan.problems:
             raise RegistryError("\n\n".join(self.plan.problems))

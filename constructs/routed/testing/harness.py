@@ -14,10 +14,13 @@ from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.redrive import redrive
 from routed.plan.consumer import DEFAULT_TIMEOUT
 from routed.plan.function import Schedules
+from routed.plan.options import Options
 from routed.registry.delivery import Reject
 from routed.registry.errors import nearest, quoted
 from routed.registry.event_registry import Registry
-from routed.registry.routes import model_name
+from routed.registry.handlers import model_name
+from routed.registry.layout import Layout
+from routed.registry.publisher import Attributes, Delay, Sending
 from routed.registry.source import Source
 from routed.runtime.provider import Failure
 from routed.runtime.route.decoding import parse, text_of
@@ -46,6 +49,8 @@ class Harness:
     :param include: As on the construct. The folders beside a function's are importable anyway.
     :param environment: Set while the functions are imported and while they run.
     :param schedules: As on the construct.
+    :param options: As on the construct, for each function that has the source.
+    :param topic_bytes: The largest message that topics take, for one with a MaximumMessageSize.
     :param timeout: The functions' own, from which the queues' visibility follows.
     """
 
@@ -59,11 +64,13 @@ class Harness:
         include: Iterable[str | PathLike[str]] = (),
         environment: Mapping[str, str] | None = None,
         schedules: Schedules | None = None,
+        options: Options | None = None,
+        topic_bytes: int = 256 * 1024,
         timeout: timedelta = timedelta(seconds=DEFAULT_TIMEOUT),
     ) -> None:
         self.allow_failures = allow_failures
         self._functions: list[Function] = []
-        settings = [Path(path).absolute() for path in include], environment or {}, schedules or {}
+        settings = [Path(path).absolute() for path in include], environment or {}, schedules or {}, options or {}
         for number, given in enumerate(entries_or_registries, 1):
             entry = Path(given).resolve() if isinstance(given, str | PathLike) else given
             name = entry.name if isinstance(entry, Path) else "function"
@@ -74,6 +81,11 @@ class Harness:
         self._cloud = deploy(
             self._functions, self._clock, chaos if isinstance(chaos, Chaos) else Chaos(chaos), allow_recursion
         )
+        self._cloud.topic_bytes = topic_bytes
+        if unknown := [
+            name for name in options or () if not any(name in each.plan.options for each in self._functions)
+        ]:
+            raise unknown_source(unknown[0], [each for one in self._functions for each, _ in one.plan.declarations()])
         for key in schedules or ():
             self._schedulers(key)
 
@@ -94,11 +106,15 @@ class Harness:
         key: str | None = None,
         group: str | None = None,
         deduplication_id: str | None = None,
+        delay: Delay = None,
+        attributes: Attributes = None,
     ) -> Any:
         """Send models, plain values or raw text and bytes, and run all that is due. `Invoke` returns its response."""
         __tracebackhide__ = True
-        send = Send(recipients(self._functions, source), key, group, deduplication_id)
+        send = Send(recipients(self._functions, source), key, Sending(group, delay, attributes), deduplication_id)
         declared = send.found[0].source
+        if (delay or attributes) and not declared.publishable:
+            raise HarnessError(f"{declared.label} takes no {'delay' if delay else 'attributes'}.")
         with self._settling():
             results = [self._cloud.fake(declared).send(send, payload) for payload in payloads]
         return None if not declared.responds else results[0] if len(results) == 1 else results
@@ -169,7 +185,7 @@ class Harness:
     def override(self, service: Any, fake: Any) -> None:
         """Give handlers `fake` in place of what `provide` would make, in this harness only."""
         provided = [
-            (each, known) for each in self._functions for registry in each.registries for known in registry.factories
+            (each, known) for each in self._functions for registry in each.registries for known in registry.recipes
         ]
         matching = [(function, known) for function, known in provided if same_class(known, service)]
         if not matching:
@@ -235,14 +251,21 @@ class Harness:
         return [], None
 
     def _decode(self, sent: Published, readers: dict[int, PayloadReader]) -> Any:
-        key = sent.key[1] if isinstance(sent.key, tuple) else sent.key or key_in_body(sent.body)
-        everyone = [each for registry in sent.function.registries for each in registry.publishers]
-        here = [each for each in everyone if self._cloud.arn(sent.function, each.source) == sent.arn]
+        function = sent.function
+        staged = {each.source.name: each.source for each in function.plan.publications}
+        everyone = [each for registry in function.registries for each in registry.publishers]
+        here = [each for each in everyone if self._cloud.arn(function, each.source) == sent.arn]
+        layout = staged[here[0].source.name].layout if here else Layout()
+        key = sent.key[1] if isinstance(sent.key, tuple) else (sent.key or {}).get(layout.attribute)
+        key = key or key_in_body(sent.body, layout.field)
         for publisher in [each for each in here if each.key == key] or here:
             if id(publisher) not in readers:
-                readers[id(publisher)] = PayloadReader(publisher.model, publisher.adapter)
+                readers[id(publisher)] = PayloadReader(publisher.model, publisher.adapter, layout.rider)
             with suppress(Reject):
-                return readers[id(publisher)].read("" if publisher.model is bytes else text_of(sent.body), sent.body)
+                reader, text = readers[id(publisher)], "" if publisher.model is bytes else text_of(sent.body)
+                if layout.payload:
+                    return reader.read(reader.excerpt(text_of(sent.body), layout.payload))
+                return reader.read(text, sent.body)
         return parse(text_of(sent.body))
 
 

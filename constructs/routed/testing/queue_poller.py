@@ -22,7 +22,7 @@ class QueuePoller:
         function.polled[consumer.source.name] = queue.name
 
     def next_due(self) -> float | None:
-        return self.queue.next_due()
+        return self.queue.next_due() if self.consumer.enabled else None
 
     def step(self) -> None:
         size = self._chaos.batch_size(self.consumer.batch_size)

@@ -61,7 +61,8 @@ class FakeQueue:
             self._seen[entry["MessageDeduplicationId"]] = now + DEDUPLICATION_SECONDS, message_id
             system["SequenceNumber"] = f"{self._clock.serial():020}"
         message = {"MessageId": message_id, "Body": entry["MessageBody"], "Attributes": system}
-        self._put(Stored(message | {"MessageAttributes": entry.get("MessageAttributes", {})}, chain))
+        stored = Stored(message | {"MessageAttributes": entry.get("MessageAttributes", {})}, chain)
+        self._put(stored, entry.get("DelaySeconds", 0))
         return message_id
 
     def receive(self, count: int, visibility: int, chaos: Chaos) -> list[tuple[Group, list[Stored]]]:
@@ -111,11 +112,14 @@ class FakeQueue:
         for stored in kept:
             self._put(stored)
 
-    def _put(self, stored: Stored) -> None:
+    def _put(self, stored: Stored, delay: int = 0) -> None:
         name = stored.message["Attributes"]["MessageGroupId"] if self.fifo else stored.message["MessageId"]
         if name not in self._groups:
             self._groups[name] = Group(name)
-            self._ready.append(self._groups[name])
+            if delay:
+                heappush(self._hidden, (self._clock.seconds + delay, self._clock.serial(), self._groups[name]))
+            else:
+                self._ready.append(self._groups[name])
         self._groups[name].messages.append(stored)
 
 
@@ -145,4 +149,4 @@ class FakeQueueStore:
         """A message cannot be changed."""
 
     def _letter(self, stored: Stored) -> DeadLetter:
-        return from_message(stored.message, wire_class(self._source), getattr(self._source, "default_key", None))
+        return from_message(stored.message, wire_class(self._source), self._source.layout)

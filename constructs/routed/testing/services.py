@@ -11,7 +11,6 @@ from botocore.exceptions import ClientError
 from routed.runtime.aws.client import Aws
 from routed.runtime.context import Invocation
 from routed.runtime.notes import Notes
-from routed.runtime.route.keys import KEY
 from routed.testing.chain import START
 from routed.testing.cloud import Cloud, Running
 from routed.testing.queues import FakeQueue
@@ -69,7 +68,9 @@ class FakeAws(Aws):
     def _send_message_batch(self, QueueUrl: str, Entries: list[Any]) -> Any:
         queue, accepted = self._queue(QueueUrl), []
         for entry in Entries:
-            chain = self._cloud.note(queue.arn, key_of(entry), entry["MessageBody"]) if queue.dead_letters else START
+            chain = (
+                self._cloud.note(queue.arn, attributes_of(entry), entry["MessageBody"]) if queue.dead_letters else START
+            )
             accepted.append({"Id": entry["Id"], "MessageId": queue.send(entry, chain)})
         return {"Successful": accepted}
 
@@ -121,5 +122,5 @@ class FakeAws(Aws):
         return self._cloud.queues[url.rpartition("/")[2]]
 
 
-def key_of(entry: Any) -> Any:
-    return entry["MessageAttributes"].get(KEY, {}).get("StringValue")
+def attributes_of(entry: Any) -> dict[str, Any]:
+    return {name: each.get("StringValue") for name, each in entry["MessageAttributes"].items()}

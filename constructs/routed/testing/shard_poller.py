@@ -50,7 +50,8 @@ class ShardPoller:
         self._shards.setdefault(shard, _Shard()).waiting.append((record, chain.through_other_service()))
 
     def next_due(self) -> float | None:
-        return min((shard.free_at for shard in self._shards.values() if shard.begun or shard.waiting), default=None)
+        shards = self._shards.values() if self.consumer.enabled else ()
+        return min((shard.free_at for shard in shards if shard.begun or shard.waiting), default=None)
 
     def step(self) -> None:
         shard = min(
@@ -82,8 +83,7 @@ class ShardPoller:
                 shard.begun.append(batch._replace(repeated=True))
 
     def store(self) -> BucketStore:
-        default_key = getattr(self.consumer.source, "default_key", None)
-        return BucketStore(FakeAws(self._cloud).as_outsider, self._bucket, self._wire, default_key)
+        return BucketStore(FakeAws(self._cloud).as_outsider, self._bucket, self._wire, self.consumer.source.layout)
 
     def way_back(self) -> Way:
         return as_record(partial(self._cloud.invoke, self.function))

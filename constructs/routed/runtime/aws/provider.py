@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from routed.registry.publisher import Publisher
+from routed.registry.publisher import Publisher, Sending
 from routed.runtime.aws.client import Aws
 from routed.runtime.aws.idempotency import run_once
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.wiring import Wiring, destination_id
 from routed.runtime.context import Invocation
 from routed.runtime.notes import Notes
-from routed.runtime.route.serializing import serialize
+from routed.runtime.route.serializing import serialize, within
 
 
 class AwsProvider:
@@ -24,12 +24,13 @@ class AwsProvider:
         return self.aws.call(service, operation, params, region, seconds)
 
     def publish(
-        self, publisher: Publisher[Any], payloads: Sequence[Any], group: str | None, trace: Mapping[str, str]
+        self, publisher: Publisher[Any], payloads: Sequence[Any], sending: Sending, trace: Mapping[str, str]
     ) -> None:
         if not (arn := self.wiring.destinations.get(destination_id(publisher.source))):
             raise publisher.no_address()
-        sender = sender_for(self.call, publisher.source, arn, group)
-        bodies = [serialize(publisher, payload) for payload in payloads]
+        source = publisher.source.with_options(self.wiring.options.get(publisher.source.name))
+        sender, path = sender_for(self.call, source, arn, sending), source.layout.payload
+        bodies = [within(path, serialize(publisher, each), is_json=not publisher.is_raw) for each in payloads]
         sender.send_all(sender.entries(publisher.key, bodies, trace), self.aws.pause)
 
     def run_once(self, key: Any, handle: Callable[[], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from routed.registry.source import Source
 
@@ -19,6 +19,8 @@ class Wiring(NamedTuple):
     table: str | None = None
     """The idempotency table."""
     metrics: bool = False
+    options: Mapping[str, Mapping[str, Any]] = {}
+    """By source name: those of the construct's `options=` that matter at run time."""
 
     def dumps(self) -> str:
         given = {name: value for name, value in self._asdict().items() if value}

@@ -1,5 +1,7 @@
 """Turns an exception into a log line and a reason that hold no payload value."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,29 +17,52 @@ from routed.runtime.route.keys import showable
 from routed.runtime.tracebacks import MASK, MAX_REASON, chain_of, is_literal, text_of_error, trace_of
 
 
-def note_failure(message: Message, error: BaseException) -> Failure:
-    """Log it and count it."""
+class Company:
+    """The messages whose values an error may quote."""
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self._messages = messages
+
+    @cached_property
+    def masker(self) -> Masker:
+        wire = self._messages[0].lane.invocation.wire
+        wholes = {id(whole): whole for each in self._messages if (whole := each.whole or each)}.values()
+        public = {*wire.source.layout.field, *(showable(each.key) for each in self._messages)}
+        return Masker([each.payload for each in self._messages], [*map(wire.sent, wholes)], public)
+
+
+def note_failure(message: Message, error: BaseException, company: Company | None = None, shared: int = 0) -> Failure:
+    """Log it and count it. `shared` is how many messages it befell, if several."""
     invocation, record = message.lane.invocation, message.record
     error = _verdict(error)
     chain = list(chain_of(error))
-    texts = _redacted(chain, message)
+    texts = _redacted(chain, company or Company([message]))
     deliberate = isinstance(error, Reject | Retry) or _is_safe(error)
     reason = _printable(texts[0] if deliberate else f"{type(error).__name__}: {texts[0]}")
     leaks = any(
         text != text_of_error(each) or hasattr(each, "__notes__") for each, text in zip(chain, texts, strict=True)
     )
     record_id = invocation.wire.record_id(record)
-    failure = Failure(record_id, showable(message.key), error, reason, leaks, message.attempt, record)
+    failure = Failure(record_id, showable(message.key), error, reason, leaks, message.attempt, record, bool(shared))
     invocation.failures.append(failure)
 
     extra = {"reason": reason, "message_id": record_id, "key": failure.key}
-    if failure.permanent:
+    if shared:
+        trace = "" if deliberate else f"\n{trace_of(chain, texts)}"
+        log.error("%d messages failed together, and will come again apart: %s%s", shared, reason, trace, extra=extra)
+    elif failure.permanent:
         log.error("Message %s is rejected: %s", failure.id, reason, extra=extra)
     elif deliberate:
         log.warning("Message %s is to be retried: %s", failure.id, reason, extra=extra)
     else:
         log.error("Message %s failed: %s\n%s", failure.id, reason, trace_of(chain, texts), extra=extra)
     return failure
+
+
+def failure_like(failure: Failure, message: Message) -> Failure:
+    """The same failure, of another message."""
+    about = message.lane.invocation.wire.record_id(message.record), showable(message.key)
+    return failure._replace(id=about[0], key=about[1], attempt=message.attempt, record=message.record)
 
 
 def raisable(failure: Failure) -> Exception:
@@ -57,15 +82,14 @@ def raisable(failure: Failure) -> Exception:
     return safe.with_traceback(failure.error.__traceback__)
 
 
-def _redacted(chain: list[BaseException], message: Message) -> list[str]:
+def _redacted(chain: list[BaseException], company: Company) -> list[str]:
     if all(map(_is_safe, chain)):
         return [*map(text_of_error, chain)]
     try:
-        masker = Masker(message.payload, message.lane.invocation.wire.sent(message.whole or message))
         # A `raise ... from None` hides a ValidationError from the traceback, but its text may have been copied.
         related = (*chain, *(each.__context__ for each in chain))
         invalid = {str(each): explain(each) for each in related if isinstance(each, ValidationError)}
-        return [_masked(each, masker, invalid) for each in chain]
+        return [_masked(each, company.masker, invalid) for each in chain]
     except Exception:
         return [MASK] * len(chain)
 

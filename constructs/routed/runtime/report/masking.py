@@ -16,7 +16,6 @@ from urllib.parse import unquote, unquote_plus
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from routed.runtime.route.keys import KEY
 from routed.runtime.tracebacks import MASK
 from routed.runtime.values import plain
 
@@ -32,15 +31,21 @@ _COMMON = "an and are as at be but by can for from has have if in is it no not o
 
 
 class Masker:
-    def __init__(self, payload: Any, sent: Any) -> None:
-        """`sent` is the payload as it came, since the handler may have taken values out of it."""
+    def __init__(self, payload: Any, sent: Any, public: Collection[str | None] = ()) -> None:
+        """`sent` is the payload as it came, since the handler may have taken values out of it. `public` is no data."""
         values: set[str] = set()
         keys: set[str] = set()
         _collect([plain(payload), plain(sent)], values, keys)
-        keys -= set(_field_names(payload))
+        keys -= {*_field_names(payload), *public}
+        values.difference_update(public)
         self._quoted = {key for key in keys if key.isascii() and key.isalpha() and key.islower()}
         """Keys that may be data, but are as likely to be words of the error's own."""
         self._values = {text for text in values | (keys - self._quoted) if len(text) > 1}
+        self._spellings = {each for text in self._values if len(text) <= _LONGEST_TEXT for each in _spellings(text)}
+        self._lengths: dict[str, set[int]] = {}
+        """Of the spellings, by how they start: a batch has too many to search for each."""
+        for spelling in self._spellings:
+            self._lengths.setdefault(spelling[:2], set()).add(len(spelling))
         self._whole = {text.lower() for text in self._values}
         sentences = " ".join(values | {key for key in keys if not key.isidentifier()}).lower()
         pieces = {*re.findall(r"[a-z0-9]{2,}", sentences), *re.findall(r"[a-z]{3,}|[0-9]{3,}", sentences)}
@@ -63,12 +68,11 @@ class Masker:
         )
 
     def _spans(self, text: str, is_literal: bool) -> Iterator[tuple[int, int]]:
-        readings = _readings(text)
-        for spelling in (each for value in self._values if len(value) <= len(text) for each in _spellings(value)):
-            for reading, places in readings.items():
-                start = -1
-                while (start := reading.find(spelling, start + 1)) >= 0:
-                    yield places[start], places[start + len(spelling)]
+        for reading, places in _readings(text).items():
+            for start in range(len(reading)):
+                for end in (start + length for length in self._lengths.get(reading[start : start + 2], ())):
+                    if end <= len(reading) and reading[start:end] in self._spellings:
+                        yield places[start], places[end]
         for found in (found for pattern in _WORDS for found in re.finditer(pattern, text) if found[1]):
             word, quoted = found[1].lower(), text[found.start() - 1 : found.start()] in ("'", '"')
             is_key = quoted and word in self._quoted and text[found.end() : found.end() + 1] in ("'", '"')
@@ -117,8 +121,8 @@ def _collect(pending: list[Any], values: set[str], keys: set[str], depth: int = 
     while pending:
         value = pending.pop()
         if isinstance(value, dict):
-            pending += [item for name, item in value.items() if name != KEY]
-            keys.update(str(name) for name in value if name != KEY)
+            pending += value.values()
+            keys.update(map(str, value))
         elif isinstance(value, list):
             pending += value
         elif value is not None and not isinstance(value, bool):

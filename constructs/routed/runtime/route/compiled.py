@@ -4,7 +4,7 @@ The function is written out as source, as `dataclasses` does, so that no signatu
 calls that it consists of. For a handler with a service and one middleware, it comes to:
 
     def inner(message):
-        result = handler(message.payload, service())
+        result = handler(message.payload, service(message))
         return None if result is None else finish(result)
 
     def run(message, text):
@@ -30,11 +30,13 @@ from pydantic import ValidationError
 from routed.registry.event_registry import EventRegistry
 from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, is_async
 from routed.registry.routes import Route
+from routed.registry.services import needed, spans_messages
+from routed.registry.source import Source
 from routed.runtime.context import Message
-from routed.runtime.route.layers import around_async, once
+from routed.runtime.route.layers import around_async, marking_async_return, marking_return, once
 from routed.runtime.route.payloads import PayloadReader
 from routed.runtime.route.results import finish, finish_async
-from routed.runtime.route.services import Services
+from routed.runtime.route.services import Services, Supply, at_once, with_services
 
 Pending = Awaitable[None] | None
 """What is left to do for a message, which its lane awaits; None if it is done."""
@@ -63,6 +65,10 @@ _RUN = """def function(message, text):{}
     result = {}
     if result is not None:
         message.result = finish(result)"""
+_DEFER = """def function(message, text):{}
+    message.route = route
+    if message.whole:
+        message.whole.parts.append(message)"""
 
 
 class _Call(NamedTuple):
@@ -75,17 +81,30 @@ class _Call(NamedTuple):
 class CompiledRoute:
     """Compiled on first use, so that a cold start pays only for the routes that it meets."""
 
-    def __init__(self, route: Route, registry: EventRegistry, services: Services, timed: bool = False) -> None:
-        self.route, self._registry, self._services, self._timed = route, registry, services, timed
-        self.key = route.key
+    def __init__(
+        self, route: Route, source: Source, registry: EventRegistry, services: Services, *, timed: bool, defers: bool
+    ) -> None:
+        """If it `defers`, `run` and `call` only give the message its route, and a pool calls `handle` later."""
+        self.route, self.source, self.key, self.takes_batch = route, source, route.key, route.handler.takes_batch
+        self._registry, self._services, self._timed, self.defers = registry, services, timed, defers
         # `bind` does what `partial` does, at half the cost.
-        self._names: dict[str, Any] = {"finish": finish, "finish_async": finish_async, "bind": MethodType}
+        self._names: dict[str, Any] = {
+            "finish": finish,
+            "finish_async": finish_async,
+            "bind": MethodType,
+            "route": self,
+        }
+
+    @property
+    def spans_messages(self) -> bool:
+        recipes = self._registry.recipes
+        return bool(recipes) and spans_messages(needed(self.route.handler.every_argument, recipes).values())
 
     @cached_property
     def reader(self) -> PayloadReader:
-        source = self.route.source
-        takes_events = source is not None and (source.by_pattern or source.settles == "reply")
-        return PayloadReader(self.route.event_model, self.route.adapter, takes_events=takes_events)
+        layout = self.source.layout
+        takes_events = self.source.by_pattern or self.source.settles == "reply" or bool(layout.payload)
+        return PayloadReader(self.route.event_model, self.route.adapter, layout.rider, takes_events=takes_events)
 
     @cached_property
     def run(self) -> Run:
@@ -93,26 +112,35 @@ class CompiledRoute:
 
         For most texts `read` would do nothing but call the validator, so that call is spared.
         """
-        reader, typed = self.reader, self.route.source is not None and self.route.source.typed
+        reader, typed = self.reader, self.source.typed
         self._names |= {name: getattr(reader, name) for name in ("read", "refused", "convert")}
         self._names["direct_below"] = reader.large if reader.takes_text_as_it_is and not reader.looks else 0
         self._names |= {
             "validate": reader.validator and reader.validator.validate_json,
             "ValidationError": ValidationError,
         }
-        run: Run = self._define(_RUN, _CONVERT if typed else _READ, *self._rest)
-        return run
+        return self._compile(_CONVERT if typed else _READ, self.defers)
 
     @cached_property
     def call(self) -> Run:
         """`run`, for a message that has its payload."""
-        call: Run = self._define(_RUN, "", *self._rest)
-        return call
+        return self._compile("", self.defers)
+
+    @cached_property
+    def handle(self) -> Run:
+        return self._compile("", False)
+
+    def _compile(self, reading: str, defers: bool) -> Run:
+        run: Run = self._define(_DEFER, reading) if defers else self._define(_RUN, reading, *self._rest)
+        return run
 
     @cached_property
     def _rest(self) -> tuple[object, str]:
         """When the call is made elsewhere, and the call."""
         call = _Call(self._handler_call(), self.route.handler.is_async)
+        if self.takes_batch:
+            marking = self._name(marking_async_return if call.is_async else marking_return)
+            call = call._replace(expression=f"{marking}(message, {call.expression})")
         if self.route.idempotent:
             call = _Call(f"{self._name(partial(once, self.route))}(message, {self._blocking(call)})", False)
         for middleware in reversed(self._registry.middleware):
@@ -145,15 +173,32 @@ class CompiledRoute:
         return elsewhere
 
     def _handler_call(self) -> str:
-        handler = self.route.handler
-        function = self._name(handler.target)
-        if handler.constructor is not None:
-            function += f"({', '.join(map(self._argument, handler.constructor))}).handle"
-        return f"{function}({', '.join(map(self._argument, handler.arguments))})"
+        handler, scoped = self.route.handler, list[Supply]()
 
-    def _argument(self, argument: Argument) -> str:
+        def listed(arguments: tuple[Argument, ...]) -> str:
+            return ", ".join(self._argument(each, scoped) for each in arguments)
+
+        call = self._name(handler.target)
+        if handler.constructor is not None:
+            call += f"({listed(handler.constructor)}).handle"
+        call += f"({listed(handler.arguments)})"
+        if not scoped:
+            return call
+        parameters = "".join(f", service_{index}" for index in range(len(scoped)))
+        given = self._define("def function(message{}):\n    return {}", parameters, call)
+        call = f"{self._name(partial(with_services, scoped, given, handler.is_async))}(message)"
+        return call if handler.is_async else f"{self._name(at_once)}({call})"
+
+    def _argument(self, argument: Argument, scoped: list[Supply]) -> str:
+        """Adds to `scoped` a service that `with_services` has to give."""
         role: Any = argument.role
-        value = _ARGUMENTS.get(role) or f"{self._name(self._services.supplier(role, self._registry.factories[role]))}()"
+        if role in _ARGUMENTS:
+            value = _ARGUMENTS[role]
+        elif (supply := self._services.supply(role, self._registry.recipes)).is_plain:
+            value = f"{self._name(supply.plainly(self.route.handler.is_async))}(message)"
+        else:
+            value = f"service_{len(scoped)}"
+            scoped.append(supply)
         return f"{argument.keyword}={value}" if argument.keyword else value
 
     def _blocking(self, call: _Call) -> str:

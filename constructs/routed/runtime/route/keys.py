@@ -1,7 +1,8 @@
-"""Where a message carries its key, and what is said of one that has no route."""
+"""Reads a body's key, and words what is said of one that has no route."""
 
 import re
 from collections.abc import Collection, Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -9,14 +10,11 @@ from pydantic_core import SchemaValidator, core_schema
 
 from routed.registry.delivery import Reject, refusal
 from routed.registry.errors import nearest, quoted
+from routed.registry.layout import FieldPath, Layout, at
 from routed.runtime.route.decoding import text_of, within_limits
 
-KEY = "event_type"
 TRACE_FIELDS = ("traceparent", "tracestate")
-RIDERS = (KEY, *TRACE_FIELDS)
-"""Fields that ride in a body where the transport has no attributes."""
-_HEAD = core_schema.typed_dict_schema({KEY: core_schema.typed_dict_field(core_schema.any_schema(), required=False)})
-_read_head = SchemaValidator(_HEAD).validate_json
+"""They ride in a body where the transport has no attributes."""
 
 
 class NotAString(NamedTuple):
@@ -26,21 +24,21 @@ class NotAString(NamedTuple):
     text: str
 
 
-def key_in(value: Any) -> Hashable:
-    key = value.get(KEY) if isinstance(value, dict) else None
+def key_in(value: Any, field: FieldPath) -> Hashable:
+    key = at(value, field) if field else None
     return key if key is None or isinstance(key, str) else NotAString(type(key).__name__, str(key)[:256])
 
 
-def key_in_body(body: str | bytes) -> Hashable:
+def key_in_body(body: str | bytes, field: FieldPath) -> Hashable:
     try:
-        return key_in(_read_head(within_limits(text_of(body))))
+        return key_in(_head_reader(field[0]).validate_json(within_limits(text_of(body))), field) if field else None
     except (Reject, ValidationError):
         return None
 
 
-def may_escape_key(text: str) -> bool:
-    """Whether a letter of the field's name could be written as an escape."""
-    return re.search(r"\\u00[5-7]", text) is not None
+def may_escape(name: str, text: str) -> bool:
+    """Whether a character of a field's name could be written as an escape."""
+    return re.search(r"\\u00[2-7]" if name.isascii() and "/" not in name else r"\\", text) is not None
 
 
 def showable(key: Any) -> str | None:
@@ -48,13 +46,19 @@ def showable(key: Any) -> str | None:
     return key if isinstance(key, str) and len(key) <= 256 and not re.search(r"[@{}\n]", key) else None
 
 
-def unroutable(key: Hashable, known: Collection[str]) -> Reject:
+def unroutable(key: Hashable, known: Collection[str], layout: Layout) -> Reject:
     if key is None:
-        problem = f"missing key: there is no {KEY} attribute or field, and the source has no default_key."
+        problem = f"missing key: there is no {layout.key_place}, and the source has no default_key."
     elif not isinstance(key, str):
         kind, text = key if isinstance(key, NotAString) else (type(key).__name__, key)
-        problem = f"invalid key: {KEY} is of type {kind}, not a string.{nearest(text, known)}"
+        problem = f"invalid key: {layout.key_name} is of type {kind}, not a string.{nearest(text, known)}"
     else:
         name = f' "{key}"' if showable(key) else ""
         problem = f"unknown key{name}.{nearest(key, known)}"
     return refusal(f"{problem} Registered: {quoted(known)}.")
+
+
+@cache
+def _head_reader(name: str) -> SchemaValidator:
+    field = core_schema.typed_dict_field(core_schema.any_schema(), required=False)
+    return SchemaValidator(core_schema.typed_dict_schema({name: field}))

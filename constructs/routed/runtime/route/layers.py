@@ -13,7 +13,7 @@ from routed.registry.delivery import refusal
 from routed.registry.event_registry import Middleware
 from routed.registry.routes import Route
 from routed.runtime.context import Message
-from routed.runtime.route.results import finish_async
+from routed.runtime.route.results import finish, finish_async
 from routed.runtime.values import plain
 
 
@@ -31,6 +31,17 @@ async def around_async(middleware: Middleware, message: Message, rest: Callable[
             each.close()
             raise TypeError("async middleware did not await call_next(), so the handler never ran")
     return result
+
+
+def marking_return(message: Message, result: Any) -> Any:
+    """Around the call of a batch's handler, to tell later whether middleware skipped it or swallowed its error."""
+    result = None if result is None else finish(result)
+    message.returned = True
+    return result
+
+
+async def marking_async_return(message: Message, pending: Any) -> Any:
+    return marking_return(message, await finish_async(pending))
 
 
 def once(route: Route, message: Message, rest: Callable[[Message], Any]) -> Any:

@@ -66,6 +66,10 @@ def wait(start: Callable[[], Awaitable[Any]]) -> Any:
     return result
 
 
+async def pause() -> None:
+    await asyncio.sleep(0.001)
+
+
 async def in_thread(function: Callable[[Any], Any], argument: Any) -> Any:
     def call() -> Any:
         try:

@@ -3,13 +3,14 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Collection
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from routed.registry.delivery import refusal
+from routed.registry.layout import KEY, FieldPath, at
 from routed.runtime.route.decoding import (
     ROUNDED,
     Document,
@@ -20,7 +21,7 @@ from routed.runtime.route.decoding import (
     within_limits,
 )
 from routed.runtime.route.invalid import explain, first_errors
-from routed.runtime.route.keys import RIDERS, may_escape_key
+from routed.runtime.route.keys import TRACE_FIELDS, may_escape
 from routed.runtime.route.mistakes import aws_event_in, encoded_mistake, may_be_aws_event
 from routed.runtime.route.outline import Outline
 from routed.runtime.route.schema import Traits
@@ -28,19 +29,25 @@ from routed.runtime.route.schema import Traits
 MAX_ERRORS = 200_000
 """Pydantic gathers every error, at some 600 bytes each. A body that could have more meets the outline first."""
 _EXTRA = ("extra_forbidden", "unexpected_keyword_argument")
-_STRING_FIELD = re.compile(r'"(\w+)": ?"[^"\\]*"([,}])')
+_STRING_FIELD = re.compile(r'"([\w-]+)": ?"[^"\\]*"([,}])')
 
 
 class PayloadReader:
-    def __init__(self, model: Any, adapter: TypeAdapter[Any] | None, *, takes_events: bool = True) -> None:
-        """`takes_events` is for a source on which a body may rightly look like one of AWS's events."""
+    def __init__(
+        self, model: Any, adapter: TypeAdapter[Any] | None, key: FieldPath = (KEY,), *, takes_events: bool = True
+    ) -> None:
+        """`key` is where that rides in the payload, if it does. `takes_events` is for a source on which a body may
+        rightly look like one of AWS's events."""
         self.raw = model if model in (str, bytes) else None
         self.validator: Any = adapter.validator if adapter and not self.raw else None
         self.schema: Any = adapter.core_schema if adapter else {"type": "any"}
         self.traits = traits = Traits(self.schema)
         self.takes_array = bool(self.raw) or traits.takes_array
         self.large = MAX_ERRORS // traits.errors_per_object
-        self._refused = [*filter(traits.must_go, RIDERS)]
+        self._key = key
+        self._riders: dict[Any, FieldPath] = {name: (name,) for name in TRACE_FIELDS}
+        self._riders |= {name: key[: index + 1] for index, name in enumerate(key)}
+        self._refused = [path for path in self._riders.values() if len(path) == 1 and traits.must_go(path[0])]
         self._may_run_empty = bool(traits.all_optional) and not takes_events
         self.takes_text_as_it_is = bool(self.validator and not self._refused)
         self.looks = {may_lose_digits} if traits.has_decimal else set()
@@ -73,11 +80,11 @@ class PayloadReader:
         if any(each["type"] == "json_invalid" and not each["loc"] for each in errors):
             parse(text)  # Which says more.
         # Riders are left in for whatever may want them, such as a `before` validator, until they are refused.
-        at_fault = (each for each in errors if each["loc"] and each["loc"][-1] in RIDERS)
+        at_fault = (each for each in errors if each["loc"] and each["loc"][-1] in self._riders)
         blamed = {
             each["loc"][-1] for each in at_fault if each["type"] in _EXTRA or each["loc"][-1] not in self.traits.names
         }
-        if (shorter := self._without(blamed, text)) is not text:
+        if (shorter := self._without(map(self._riders.__getitem__, blamed), text)) is not text:
             return self.read(shorter)
         raise refusal(encoded_mistake(text) or explain(error, self.traits.names, self.validator.title, depth)) from None
 
@@ -90,10 +97,13 @@ class PayloadReader:
         except ValidationError as error:
             raise refusal(explain(error, self.traits.names)) from None
 
-    def excerpt(self, text: str, field: str) -> str:
-        """The JSON of one field of a body."""
+    def excerpt(self, text: str, path: FieldPath) -> str:
+        """The JSON of one field of a body. A handler that takes text gets a string without JSON's quotes."""
         document = self._parse(text)
-        return document.json(document.value[field])
+        if not isinstance(holder := at(document.value, path[:-1]), dict) or path[-1] not in holder:
+            raise refusal(encoded_mistake(text) or f'the body has no "{".".join(path)}", which is to hold its payload')
+        value = holder[path[-1]]
+        return value if self.raw and isinstance(value, str) else document.json(value)
 
     def _parse(self, text: str) -> Document:
         return parse_exactly(text) if self.traits.has_decimal or self.raw else Document(parse(text))
@@ -101,12 +111,13 @@ class PayloadReader:
     def _as_it_is(self, body: str | bytes) -> str | bytes:
         return text_of(body) if self.raw is str else body.encode() if isinstance(body, str) else body
 
-    def _without(self, riders: Collection[Any], text: str) -> str:
+    def _without(self, riders: Iterable[FieldPath], text: str) -> str:
         """A field that starts or ends the text is cut out. Anywhere else, only parsing tells that it is at the top."""
-        for name in riders:
-            if (start := text.find(name) - 1) < 0 and not ("\\" in text and may_escape_key(text)):
+        for path in riders:
+            name = path[-1]
+            if (start := text.find(name) - 1) < 0 and not ("\\" in text and may_escape(name, text)):
                 continue
-            field = _STRING_FIELD.match(text, start)
+            field = len(path) == 1 and _STRING_FIELD.match(text, start)
             if field and field[1] == name and start == 1 and field[2] == ",":
                 text = "{" + text[field.end() :]
             elif field and field[1] == name and field.end() == len(text) and text[start - 1] == ",":
@@ -114,9 +125,18 @@ class PayloadReader:
             else:
                 document = self._parse(text)
                 elements = document.value if isinstance(document.value, list) else [document.value]
-                if [each.pop(name) for each in elements if isinstance(each, dict) and name in each]:
+                holders = [each for element in elements if isinstance(each := at(element, path[:-1]), dict)]
+                if [each.pop(name) for each in holders if name in each and self._only_rides(each[name], path)]:
                     text = document.json(document.value)
         return text
+
+    def _only_rides(self, value: Any, path: FieldPath) -> bool:
+        """An object on the way to the key may go only if it holds nothing else."""
+        for name in self._key[len(path) :] if path == self._key[: len(path)] else ():
+            if not (isinstance(value, dict) and value.keys() == {name}):
+                return False
+            value = value[name]
+        return True
 
     def _refuse_event(self, value: Any) -> None:
         if (what := aws_event_in(value)) and any(names.isdisjoint(value) for names in self.traits.all_optional):

@@ -13,6 +13,7 @@ KILLED = "it ended its process: the handler exited, crashed, ran out of memory o
 FIRST_DELAY, LONGEST_DELAY = 30, 900
 HAND_BACK_SECONDS = 3
 """Past the end of this invocation, even from the start of its margin."""
+UNLIMITED = 1 << 30
 
 
 class Cut(RoutedError):
@@ -23,6 +24,11 @@ class Cut(RoutedError):
 
 def age(sent_at: float | None, now: float) -> float:
     return inf if sent_at is None else now - sent_at
+
+
+def narrowed(records: int, setbacks: int) -> int:
+    """How many may share a fate after so many shared failures: a tenth each time, so that the bad one is soon alone."""
+    return max(int(records // 10 ** min(setbacks, 9)), 1) if setbacks else UNLIMITED
 
 
 def as_final(failure: Failure) -> Failure:

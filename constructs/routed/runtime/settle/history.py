@@ -14,7 +14,17 @@ from routed.runtime.context import Invocation
 from routed.runtime.groups import grouped
 from routed.runtime.notes import Note
 from routed.runtime.provider import Failure, Inbox
-from routed.runtime.settle.attempts import HAND_BACK_SECONDS, KILLED, TIMED_OUT, Cut, age, asked_delay, back_off, jitter
+from routed.runtime.settle.attempts import (
+    HAND_BACK_SECONDS,
+    KILLED,
+    TIMED_OUT,
+    Cut,
+    age,
+    asked_delay,
+    back_off,
+    jitter,
+    narrowed,
+)
 
 
 class History:
@@ -24,6 +34,7 @@ class History:
         self._deadline, self._wire, self._inbox = invocation.deadline, invocation.wire, inbox
         self._source, self._ordered, self._group_of = cast(Batched, self._wire.source), bool(group_of), group_of or id
         self._groups = grouped(records, self._group_of)
+        self._count = len(records)
         self._patience = self._source.patience(self._ordered)
 
     def most_delivered_first(self) -> list[Any]:
@@ -49,6 +60,17 @@ class History:
             delays += [(record, left + back_off(name, self._attempt(group[0]) + 1) + spread) for record in group]
         if len(delays) > 1:
             self._inbox.retry_after(delays)
+
+    def company(self, record: Any) -> int:
+        """How many may share its fate. It is alone by the delivery on which it could be dead-lettered."""
+        deliveries = self._wire.attempt(record)
+        if deliveries > 1 and (self._note(record).running or deliveries >= self._attempts or self.is_spent(record)):
+            return 1
+        return narrowed(self._count, deliveries - 1)
+
+    def is_spent(self, record: Any) -> bool:
+        """Whether the broker will not deliver it again."""
+        return bool(self._allowed) and self._wire.attempt(record) >= self._last_delivery
 
     def start(self, record: Any, *, alone: bool) -> None:
         """Note that it is running; or raise, for the attempt on which it ended its process."""
@@ -77,10 +99,10 @@ class History:
             self._update(record, lasting=True, spared=1)
         if self._ordered or not self._allowed:  # A copy would lose its place in a group.
             return []
-        return self._inbox.renew([record for record in records if self._wire.attempt(record) >= self._allowed])
+        return self._inbox.renew([record for record in records if self.is_spent(record)])
 
     def is_last(self, failure: Failure) -> bool:
-        if failure.permanent or not self._allowed:
+        if failure.permanent or failure.shared or not self._allowed:
             return failure.permanent
         # After a time-out, those behind it cannot run in this invocation, so it must go one delivery sooner.
         sooner = failure.reason == TIMED_OUT and self._groups[self._group_of(failure.record)][-1] is not failure.record

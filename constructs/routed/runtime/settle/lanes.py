@@ -1,8 +1,9 @@
-"""The one loop over records, which every way of settling shares."""
+"""The loop over records that have each their own fate, which every way of settling shares."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from routed.runtime.context import MOVE, Halt, Invocation, Lane, Message, current
 from routed.runtime.groups import grouped
@@ -11,6 +12,23 @@ from routed.runtime.report.failures import note_failure
 from routed.runtime.route.compiled import Pending
 
 Receive = Callable[[Message], Pending]
+
+
+class Settler(NamedTuple):
+    """What a way of settling is told of its records, and what it says about them."""
+
+    finished: Callable[[Any], None]
+    failed: Callable[[Failure], bool]
+    """Says whether to go on."""
+    watched: Receive | None = None
+    """Opens a record that runs by itself, in case it ends the process."""
+    company: Callable[[Any], int] | None = None
+    """How many records may share this one's fate."""
+    group_of: Callable[[Any], Hashable] | None = None
+    """Where order holds."""
+    holds: Callable[[Any], bool] | None = None
+    """Whether a record waits behind a failed one."""
+    paced: bool = True
 
 
 def run_lane(
@@ -42,12 +60,12 @@ def run_lane(
                 return
 
     try:
-        _drive(work())
+        drive(work())
     finally:
         lane.message = None
 
 
-def _drive(work: Coroutine[Any, Any, None]) -> None:
+def drive(work: Coroutine[Any, Any, None]) -> None:
     """Run a coroutine in this thread, and in the event loop's from each of its moves to the next."""
     while True:
         try:
@@ -80,12 +98,14 @@ def share_out(
                 return
             yield from group
 
-    def run(lane: Lane) -> None:
+    def run(lane: Lane, index: int) -> None:
         current.set(lane)
-        work(lane, take())
+        # A lane that gathers a batch would take everything, so it is given its share.
+        share = (each for group in islice(groups, index, None, len(lanes)) for each in group)
+        work(lane, share if invocation.wire.defers else take())
 
     lanes = [Lane(invocation) for _ in range(min(most, len(groups)))]
     invocation.lanes += lanes
-    errors = [each.exception() for each in [start(run, lane) for lane in lanes]]
+    errors = [each.exception() for each in [start(run, lane, index) for index, lane in enumerate(lanes)]]
     for error in filter(None, errors):
         raise error

@@ -1,19 +1,20 @@
 """Settles records one by one. A record is settled only by being finished or stored, so no new way to fail loses it."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from routed.registry.delivery import Busy
 from routed.runtime.context import Invocation, Lane, Message
 from routed.runtime.provider import Failure, Inbox
-from routed.runtime.report.failures import note_failure
+from routed.runtime.report.failures import failure_like, note_failure
 from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import Pending
-from routed.runtime.settle.attempts import HAND_BACK_SECONDS, TIMED_OUT, Cut, as_final
+from routed.runtime.settle.attempts import HAND_BACK_SECONDS, TIMED_OUT, Cut, as_final, narrowed
 from routed.runtime.settle.history import History
-from routed.runtime.settle.lanes import Receive, run_lane, share_out
+from routed.runtime.settle.lanes import Receive, Settler, share_out
+from routed.runtime.settle.pool import run_records
 
 
 class PerItem:
@@ -40,22 +41,26 @@ class PerItem:
         invocation, records, deadline = self._invocation, self._records, self._invocation.deadline
         lanes = min(getattr(invocation.wire.source, "concurrency", 1), len(records))
         finished: Callable[[Any], None] = self._settled.append
+        watched, company = None, None
         if self._inbox:
             invocation.on_overrun = self._overrun
             if self._inbox.any_redelivered(records):
                 records = self._history.most_delivered_first()
                 lanes = 1 if self._history.ended_a_process_together() else lanes
-                receive, finished = self._watching(receive, alone=lanes == 1), self._finish
-
-        def work(lane: Lane, some: Iterable[Any]) -> None:
-            if self._ordered:
-                some = (record for record in some if not self._failed or self._group_of(record) not in self._failed)
-            run_lane(lane, deadline.paced(some, lane), receive, finished, self._fail)
-
+                watched, finished = self._watching(receive, alone=lanes == 1), self._finish
+                company = self._history.company
+        elif invocation.wire.pools:
+            company = lambda record: narrowed(len(records), invocation.wire.attempt(record) - 1)  # noqa: E731
+        ordering = (self._group_of, self._holds) if self._ordered else ()
+        settler = Settler(finished, self._fail, watched, company, *ordering)
         if lanes > 1 and deadline.allowed > deadline.margin:
-            share_out(invocation, records, self._group_of, lanes, work)
+            share_out(
+                invocation, records, self._group_of, lanes, partial(run_records, receive=receive, settler=settler)
+            )
         else:
-            work(invocation.lanes[0], records)
+            run_records(invocation.lanes[0], records, receive, settler)
+        if self._failed and self._inbox and not self._ordered:
+            self._part_the_spent(receive, settler)
         invocation.on_overrun = None
         if len(self._settled) == len(records) and not self._closing.locked():
             return []
@@ -78,6 +83,16 @@ class PerItem:
 
         return watched
 
+    def _part_the_spent(self, receive: Receive, settler: Settler) -> None:
+        """Where a queue allows one delivery, those that failed together have no other on which to run alone."""
+        spent = [each.record for each in self._failed.values() if each.shared and self._history.is_spent(each.record)]
+        for record in spent:
+            del self._failed[id(record)]
+        run_records(self._invocation.lanes[0], spent, receive, settler._replace(company=lambda record: 1))
+
+    def _holds(self, record: Any) -> bool:
+        return bool(self._failed) and self._group_of(record) in self._failed
+
     def _finish(self, record: Any) -> None:
         self._settled.append(record)
         self._history.forget(record)
@@ -96,10 +111,13 @@ class PerItem:
         """Settle everything now, since the function is about to be stopped."""
         if not (self._inbox and self._closing.acquire(blocking=False)):
             return
-        late = []
+        late: list[Failure] = []
         for lane in lanes:
-            if message := lane.message:
-                own = self._invocation.deadline.had_its_time(lane)
+            if sharing := lane.sharing:
+                first = note_failure(sharing[0], Cut(TIMED_OUT), shared=len(sharing))
+                late += (failure_like(first, each) for each in reversed(sharing))
+            elif message := lane.message:
+                own = sharing is None and self._invocation.deadline.had_its_time(lane)
                 self._history.stop(message.record, failed=own)
                 late += [note_failure(message, Cut(TIMED_OUT))] if own else []
         self._failed |= {self._group_of(failure.record): failure for failure in late}

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any, ClassVar
 
 from routed.registry.errors import DispatchError
+from routed.registry.layout import Layout
 from routed.registry.routes import Route
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.provider import AwsProvider
@@ -41,10 +42,14 @@ class Wire:
     routing: ClassVar[type[Router]] = Router
     unnamed: ClassVar[Match] = Match.POSSIBLE
     """Without wiring: how sure it is of such records from a resource with another name."""
+    marks: ClassVar[tuple[str, ...]] = ()
+    """One of these is in any body for which `carried` gives something."""
 
     def __init__(self, source: Source, routes: Sequence[CompiledRoute], wiring: Wiring | None, reports: bool) -> None:
         self.source, self.wiring, self.reports = source, wiring, reports
-        self.router = self.routing(source, routes)
+        self.router, self.layout = self.routing(source, routes), source.layout
+        self.defers = any(each.defers for each in routes)
+        self.pools = self.defers or any(each.spans_messages for each in routes)
 
     def match(self, event: Any, origin: str | None) -> Match:
         """`origin` is the service whose records the event holds, if it holds any."""
@@ -88,12 +93,21 @@ class Wire:
         """In seconds since 1970."""
         return None
 
+    def group(self, record: Any) -> str | None:
+        return None
+
+    def raw(self, record: Any) -> Any:
+        return record["body"]
+
+    def envelope(self, message: Message) -> Any:
+        return self.sent(message) if self.layout.payload else None
+
     def message_id(self, message: Message) -> str:
         """By which its producer knows it."""
         return self.record_id(message.record)
 
     def key_of(self, message: Message) -> str | None:
-        key = key_in_body(message.body) if isinstance(message.body, str | bytes) else None
+        key = key_in_body(message.body, self.layout.field) if isinstance(message.body, str | bytes) else None
         return key if isinstance(key, str) else None if key else self.router.default_key
 
     def identity(self, message: Message) -> str:
@@ -119,9 +133,18 @@ class Wire:
         return {"batchItemFailures": [{"itemIdentifier": self.record_id(record)} for record in unsettled]}
 
     @staticmethod
-    def stored_key(value: Any, /) -> Any:
+    def stored_key(value: Any, layout: Layout, /) -> Any:
         """The key in the JSON of a dead letter."""
-        return key_in(value)
+        return key_in(value, layout.field)
+
+    @staticmethod
+    def carried(value: Any) -> list[tuple[str, Any]] | None:
+        """The keys and the payloads' values, if the JSON of a body on another source is a message of this kind."""
+        return None
+
+    @staticmethod
+    def values_for(route: CompiledRoute, values: Any) -> Any:
+        return values
 
     @staticmethod
     def facts(route: Route) -> dict[str, Any]:

@@ -1,23 +1,29 @@
 """The wire of every queue-backed kind: SQS records, and the SNS envelope that may be inside."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from routed.registry.source import Source
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.aws.sqs import attribute_value, binary, group_of
+from routed.runtime.aws.wiring import Wiring
 from routed.runtime.context import Invocation, Message
-from routed.runtime.route.compiled import Pending
+from routed.runtime.route.compiled import CompiledRoute, Pending
 from routed.runtime.route.decoding import as_parsed_by_lambda, json_or_none
-from routed.runtime.route.keys import KEY
+from routed.runtime.route.serializing import with_key
 from routed.runtime.settle.per_item import PerItem
-from routed.runtime.wires.base import Wire
+from routed.runtime.wires.base import Wire, detail_type
 
 _NONE: dict[str, Any] = {}
 
 
 class SqsWire(Wire):
     origin = "aws:sqs"
+
+    def __init__(self, source: Source, routes: Sequence[CompiledRoute], wiring: Wiring | None, reports: bool) -> None:
+        super().__init__(source, routes, wiring, reports)
+        self._attribute = self.layout.attribute or ""
 
     def answer(self, event: Any, origin: str | None, invocation: Invocation, provider: AwsProvider | None) -> Any:
         if origin != self.origin:
@@ -31,32 +37,51 @@ class SqsWire(Wire):
 
     def direct_records(self, event: Any, request_id: str) -> list[Any]:
         """As they would have come through the queue."""
-        parts = [{"Type": "Notification"} | each["Sns"] for each in event.get("Records", ()) if "Sns" in each]
+        notified = [(raw, {"Type": "Notification"} | raw["Sns"]) for raw in event.get("Records", ()) if "Sns" in raw]
         return [
-            {"messageId": each.get("MessageId") or each.get("id") or request_id, "body": as_parsed_by_lambda(each)}
-            for each in parts or [event]
+            {
+                "messageId": each.get("MessageId") or each.get("id") or request_id,
+                "body": as_parsed_by_lambda(each),
+                "raw": raw,
+            }
+            for raw, each in notified or [(event, event)]
         ]
 
     def receive(self, message: Message) -> Pending:
         record = message.record
         body = message.body = record["body"]
-        key: Any = (record.get("messageAttributes") or _NONE).get(KEY)
+        key: Any = (record.get("messageAttributes") or _NONE).get(self._attribute)
         if key is not None:
             key = key.get("stringValue") or attribute_value(key)
         # No field of an envelope is in lower case, so most bodies need not be searched.
         is_object = '{"a' <= body < '{"{'
         if not is_object and '"TopicArn"' in body and (envelope := sns_envelope(body)):
-            message.envelope = envelope
+            message.notification = envelope
             body = message.body = envelope["Message"]
             is_object = body[:1] == "{"
-            key = _sns_attribute(envelope, KEY) or key
+            key = _sns_attribute(envelope, self._attribute) or key
         message.known_key = key
         if is_object and (run := self.router.for_objects.get(key)):
             return run(message, body)
         return self.router.deliver(message, body, key)
 
     def sample(self, body: str, key: str | None) -> Any:
-        return {"messageId": "sample", "body": body, "messageAttributes": {KEY: {"stringValue": key}} if key else {}}
+        if not self._attribute:
+            return {"messageId": "sample", "body": with_key(body, self.layout.field, key)}
+        attributes = {self._attribute: {"stringValue": key}} if key else {}
+        return {"messageId": "sample", "body": body, "messageAttributes": attributes}
+
+    def group(self, record: Any) -> str | None:
+        return group_of(record)
+
+    def raw(self, record: Any) -> Any:
+        return record.get("raw", record)
+
+    def envelope(self, message: Message) -> Any:
+        if message.notification:
+            return message.notification
+        body = json_or_none(message.record["body"]) if '"detail-type"' in message.record["body"] else None
+        return body if body and detail_type(body) and "detail" in body else super().envelope(message)
 
     def attempt(self, record: Any) -> int:
         return int((record.get("attributes") or _NONE).get("ApproximateReceiveCount", 1))
@@ -66,10 +91,10 @@ class SqsWire(Wire):
         return None if sent is None else int(sent) / 1000
 
     def message_id(self, message: Message) -> str:
-        return str(message.envelope.get("MessageId") if message.envelope else message.record["messageId"])
+        return str(message.notification.get("MessageId") if message.notification else message.record["messageId"])
 
     def attributes(self, message: Message) -> Mapping[str, Any]:
-        return {**super().attributes(message), **attributes_of(message.record, message.envelope)}
+        return {**super().attributes(message), **attributes_of(message.record, message.notification)}
 
 
 def sns_envelope(body: str) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from routed.registry.layout import Layout
 from routed.runtime.aws.failure_objects import FailureBucket, Place
 from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.context import Invocation
@@ -29,6 +30,9 @@ class ShardWire(Wire):
     def sent_at(self, record: Any) -> float | None:
         return self.place(record).arrived
 
+    def raw(self, record: Any) -> Any:
+        return record
+
     def _part_of(self, record: Any) -> int:
         return max(self.place(record).part, 0)
 
@@ -42,6 +46,6 @@ class ShardWire(Wire):
         return records
 
     @staticmethod
-    def stored(record: Any) -> tuple[Any, str | bytes, str | None]:
+    def stored(record: Any, layout: Layout) -> tuple[Any, str | bytes, str | None]:
         """The key, the body and the group of a record that is a dead letter."""
         raise NotImplementedError

@@ -18,6 +18,7 @@ class BlobEvent(BaseModel):
     """What S3 tells about an object. A removal has no size or ETag."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+    __routed_kind__ = __name__, "blob"
 
     bucket: str
     key: str

@@ -52,7 +52,7 @@ class BlobCdk(KindCdk):
                 notifier.add_event_notification(event, _Destination(queue), *filters)
         if (policy := policy_of(bucket)) and not resource.supplied_id:
             notifier.node.add_dependency(policy)  # S3 refuses two changes to a bucket at once.
-        notifier.node.add_dependency(build.function)  # Or its notifications would meet code with no route for them.
+        notifier.node.add_dependency(build.target)  # Or its notifications would meet code with no route for them.
         keep_notification_ids(build.stack)
         nag.acknowledge(notifications_role(build.stack), nag.NOTIFICATIONS_ROLE)
 

@@ -30,6 +30,9 @@ class BlobFake(BufferedFake):
         for poller in pollers:
             poller.queue.send({"MessageBody": body})
 
+    def carried(self, send: Send, payload: Any) -> str:
+        return _notification(send.fixed_key("created", Blob.fixed_keys), payload, self.clock)
+
 
 def _notification(key: str, blob: BlobEvent, clock: Clock) -> str:
     about: dict[str, Any] = {

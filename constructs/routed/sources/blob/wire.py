@@ -1,6 +1,7 @@
 """S3 notifications, from the buffer queue or delivered directly, in S3's own form or EventBridge's."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import unquote_plus
 from pydantic_core import to_json
 
 from routed.registry.delivery import Reject, refusal
+from routed.registry.layout import Layout
 from routed.runtime.context import Message
 from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import CompiledRoute
@@ -31,11 +33,7 @@ _KEYS = {
 class BlobRouter(Router):
     async def deliver(self, message: Message, text: str, attribute: object = None) -> None:
         event = parse(text_of(text))
-        if isinstance(event, dict) and event.get("Event") == "s3:TestEvent":
-            return
-        records = event.get("Records") if isinstance(event, dict) else None
-        for index, record in enumerate(records if isinstance(records, list) and records else [event]):
-            change, blob = _read(record)
+        for index, (change, blob) in enumerate(_changes(event)):
             part = message.part(index, to_json(blob).decode())
             part.known_key = change
             if change in self.ignored:
@@ -68,6 +66,7 @@ class BlobRouter(Router):
 
 class BlobWire(SqsWire):
     routing = BlobRouter
+    marks = ("aws:s3", "aws.s3", "s3:TestEvent")
 
     def match_direct(self, event: Any, origin: str | None) -> Match:
         if origin == "aws:s3":
@@ -85,10 +84,23 @@ class BlobWire(SqsWire):
         return f"{message.key}:{blob['bucket']}/{blob['key']}:{blob['sequencer']}"
 
     @staticmethod
-    def stored_key(value: Any) -> Any:
+    def stored_key(value: Any, layout: Layout) -> Any:
         with suppress(Reject, LookupError, TypeError):
             return _read(value["Records"][0])[0]
         return None
+
+    @staticmethod
+    def carried(value: Any) -> list[tuple[str, Any]] | None:
+        match value:
+            case {"Records": [{"eventSource": "aws:s3"}, *_]} | {"source": "aws.s3"} | {"Event": "s3:TestEvent"}:
+                return list(_changes(value))
+        return None
+
+
+def _changes(event: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    if not (isinstance(event, dict) and event.get("Event") == "s3:TestEvent"):
+        records = event.get("Records") if isinstance(event, dict) else None
+        yield from map(_read, records if isinstance(records, list) and records else [event])
 
 
 def _read(record: Any) -> tuple[str, dict[str, Any]]:

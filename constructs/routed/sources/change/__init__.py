@@ -14,6 +14,7 @@ class RowChange(BaseModel, Generic[Row]):
     """One change to a table. An image that the change or the stream's view type lacks is None."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+    __routed_kind__ = __name__, "change"
 
     keys: dict[str, Any]
     old: Row | None = None

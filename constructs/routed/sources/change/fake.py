@@ -1,5 +1,6 @@
 """A table's change feed in the harness."""
 
+import json
 from base64 import b64encode
 from collections.abc import Mapping
 from decimal import Decimal
@@ -8,7 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from routed.offline import REGION
-from routed.sources.change import RowChange
+from routed.sources.change import Change, RowChange
 from routed.testing.addressing import choose
 from routed.testing.chain import START
 from routed.testing.clock import Clock
@@ -31,6 +32,10 @@ class ChangeFake(ShardedFake):
                 table = self.cloud.arn(recipient.function, recipient.source)
                 poller.append(0, _record(table, key, change, self.clock), START)
 
+    def carried(self, send: Send, payload: Any) -> str:
+        record = _record("", *_as_change(send, payload), self.clock)
+        return json.dumps({name: record[name] for name in record if name != "eventSourceARN"})
+
 
 def _as_change(send: Send, payload: Any) -> tuple[str, Mapping[str, Any]]:
     """The key, and the fields of a RowChange."""
@@ -40,7 +45,7 @@ def _as_change(send: Send, payload: Any) -> tuple[str, Mapping[str, Any]]:
         return key, {"old": None if key == "INSERT" else payload, "new": None if key == "REMOVE" else payload}
     old, new, expired = change.get("old"), change.get("new"), change.get("expired")
     implied = "REMOVE" if expired or (old and not new) else "MODIFY" if old else "INSERT" if new else None
-    return send._replace(key=send.key or implied).fixed_key("INSERT"), change
+    return send._replace(key=send.key or implied).fixed_key("INSERT", Change.fixed_keys), change
 
 
 def _by_row(recipient: Any) -> Any:

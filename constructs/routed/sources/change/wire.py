@@ -4,10 +4,11 @@ import json
 from binascii import a2b_base64
 from collections.abc import Callable
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from routed.registry.delivery import refusal
+from routed.registry.layout import Layout
 from routed.registry.routes import Route
 from routed.runtime.aws.failure_objects import Place
 from routed.runtime.context import Message
@@ -18,6 +19,7 @@ from routed.sources.change import RowChange
 
 class ChangeWire(ShardWire):
     origin = "aws:dynamodb"
+    marks = (origin,)
 
     def receive(self, message: Message) -> Pending:
         record = message.record
@@ -30,8 +32,23 @@ class ChangeWire(ShardWire):
         message.body = _image(record, newest) if route in self._taking_rows else _change(record)
         if message.body is None:
             raise refusal("the record has no image of the row: widen the stream's view type, or take a RowChange")
-        # From a Decimal, `int | float` would make a float, which cannot hold every whole number.
-        return route.run(message, _with_ints(message.body) if route.reader.traits.has_int_union else message.body)
+        return route.run(message, self.values_for(route, message.body))
+
+    def group(self, record: Any) -> str | None:
+        return self.stored(record, self.layout)[2]
+
+    @staticmethod
+    def values_for(route: CompiledRoute, values: Any) -> Any:
+        """From a Decimal, `int | float` would make a float, which cannot hold every whole number."""
+        return _with_ints(values) if route.reader.traits.has_int_union else values
+
+    @staticmethod
+    def carried(value: Any) -> list[tuple[str, Any]] | None:
+        match value:
+            case {"eventSource": "aws:dynamodb", "eventName": str(key), "dynamodb": dict()}:
+                # A table encodes binary values a second time for Kinesis, and then names the record's format.
+                return [(key, _decoded_again(_change(value)) if "recordFormat" in value else _change(value))]
+        return None
 
     def identity(self, message: Message) -> str:
         return f"{message.record.get('eventID')}/{self.record_id(message.record)}"
@@ -43,7 +60,7 @@ class ChangeWire(ShardWire):
         return Place("DDBStreamBatchInfo", "shardId-unknown", str(about["SequenceNumber"]), arrived)
 
     @staticmethod
-    def stored(record: Any) -> tuple[Any, str | bytes, str | None]:
+    def stored(record: Any, layout: Layout) -> tuple[Any, str | bytes, str | None]:
         about = record["dynamodb"]
         return record["eventName"], json.dumps(about), json.dumps(about.get("Keys"), sort_keys=True)
 
@@ -64,12 +81,23 @@ def _change(record: Any) -> dict[str, Any]:
     return {"keys": keys, "old": old, "new": new, "expired": expired}
 
 
-def _with_ints(value: Any) -> Any:
+def _with_ints(values: Any) -> Any:
+    return _mapped(values, Decimal, lambda number: int(number) if number == number.to_integral_value() else number)
+
+
+def _decoded_again(values: Any) -> Any:
+    try:
+        return _mapped(values, bytes, partial(a2b_base64, strict_mode=True))
+    except ValueError:
+        raise refusal("the record holds a binary value that is not encoded as a table does for Kinesis") from None
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
-        return {name: _with_ints(item) for name, item in value.items()}
+        return {name: _mapped(item, kind, change) for name, item in value.items()}
     if isinstance(value, list | set):
-        return type(value)(map(_with_ints, value))
-    return int(value) if isinstance(value, Decimal) and value == value.to_integral_value() else value
+        return type(value)(_mapped(item, kind, change) for item in value)
+    return change(value) if isinstance(value, kind) else value
 
 
 def _image(record: Any, name: str) -> dict[str, Any] | None:

@@ -1,10 +1,16 @@
 """EventBridge events."""
 
+import json
 from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from typing import Any
 
 from routed.registry.errors import RegistryError
-from routed.registry.options import NAME, Rule, text
+from routed.registry.options import NAME, Rule, pattern_problems, text
 from routed.registry.source import Buffered, declaration
+
+_OTHER_FIELDS = ("detail", "account", "region", "resources", "time", "id", "version", "replay-name")
+_MAX_PATTERN = 2048
 
 
 @declaration
@@ -12,12 +18,19 @@ class Event(Buffered):
     """EventBridge events of one source and detail type. A function's events share one buffer queue."""
 
     kind = "event"
-    selectors = ("source", "detail_type", "bus")
+    selectors = ("source", "detail_type", "bus", "pattern")
     publishable = by_pattern = private = shared = True
     name = "eventbridge"
     source: str
     detail_type: str
     bus: str = "default"
+    _: KW_ONLY
+    pattern: dict[str, Any] | None = None
+    """EventBridge's pattern for the event's other fields."""
+
+    @property
+    def whole_pattern(self) -> dict[str, Any]:
+        return {"source": [self.source], "detail-type": [self.detail_type], **(self.pattern or {})}
 
     @property
     def resource(self) -> str:
@@ -52,9 +65,23 @@ class Event(Buffered):
         yield from super().conflicts()
         if "*" in self.source + self.detail_type:
             yield "a rule takes * literally, so it would never match. Register each source and detail type by its name."
+        if self.pattern is not None:
+            yield from pattern_problems(self.pattern) or self._pattern_problems(self.pattern)
 
     def selector(self) -> str:
-        return f"{self.detail_type} from {self.source} on {self.bus}"
+        where = f" where {json.dumps(self.pattern, sort_keys=True, default=repr)}" if self.pattern else ""
+        return f"{self.detail_type} from {self.source} on {self.bus}{where}"
+
+    def _pattern_problems(self, pattern: dict[str, Any]) -> Iterator[str]:
+        from routed.registry.patterns import leaves
+
+        for name in sorted(leaves(pattern) - set(_OTHER_FIELDS)):
+            if name in ("source", "detail-type"):
+                yield f'pattern= names "{name}", which the declaration gives already. Remove it.'
+            else:
+                yield f'pattern= names "{name}", which no event has. Write {{"detail": {{"{name}": ...}}}}.'
+        if (size := len(json.dumps(self.whole_pattern, separators=(",", ":")))) > _MAX_PATTERN:
+            yield f"the rule's pattern has {size:,} characters, and EventBridge takes {_MAX_PATTERN:,}. Shorten it."
 
     def drawn_as(self, key: str | None) -> tuple[str, str, str]:
         return "bus", self.bus, str(key)

@@ -1,5 +1,6 @@
 """Event: a rule for each route, and one buffer queue for the function."""
 
+import json
 from typing import Any
 
 from aws_cdk import Fn, Stack, Stage
@@ -59,9 +60,11 @@ class EventCdk(KindCdk):
             # Not targets=, which adds a statement for each rule until the queue's policy is too long.
             settings: Any = rule.node.default_child
             settings.targets = [target]
+            if event.pattern:  # As text, since a template cannot hold a null.
+                settings.add_override("Properties.EventPattern", json.dumps(event.whole_pattern, separators=(",", ":")))
             if bus.supplied_id and is_known(bus.arn):  # Its name alone would mean this account's bus of that name.
                 settings.event_bus_name = bus.arn
-            rule.node.add_dependency(*policies, build.function)  # Or its events would meet code with no route for them.
+            rule.node.add_dependency(*policies, build.target)  # Or its events would meet code with no route for them.
             undelivered = metric_of("AWS/Events", "InvocationsFailedToBeSentToDlq", _dimensions(rule, bus.construct))
             build.alarms.for_sender(consumer, "A rule", undelivered, event.source, event.detail_type)
             bus.listeners.add(rule)

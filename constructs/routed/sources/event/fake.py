@@ -6,6 +6,7 @@ from typing import Any
 
 from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
+from routed.registry.patterns import matches
 from routed.runtime.route.decoding import json_or_none, text_of
 from routed.sources.event import Event
 from routed.testing.fakes import BufferedFake, Send
@@ -33,6 +34,9 @@ class EventFake(BufferedFake):
             chain = self.cloud.note(bus, pattern, entry["Detail"]).through_other_service()
             head = {"version": "0", "id": self.clock.new_id(), "detail-type": pattern[1], "source": pattern[0]}
             head |= {"account": ACCOUNT, "time": self.clock.stamp(), "region": REGION, "resources": []}
+            body = f'{json.dumps(head)[:-1]}, "detail": {entry["Detail"]}}}'
             for poller in self.cloud.listeners.get((bus, pattern), ()):
-                poller.queue.send({"MessageBody": f'{json.dumps(head)[:-1]}, "detail": {entry["Detail"]}}}'}, chain)
+                [rule] = (each for each, _ in poller.consumer.declarations(Event) if each.slot(None) == pattern)
+                if not rule.pattern or matches(rule.pattern, json.loads(body)):
+                    poller.queue.send({"MessageBody": body}, chain)
         return {"Entries": [{} for _ in Entries]}

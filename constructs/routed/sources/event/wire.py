@@ -1,19 +1,20 @@
 """EventBridge events, from the buffer queue or delivered directly."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from routed.registry.delivery import refusal
 from routed.registry.errors import PublishError
+from routed.registry.layout import Layout
 from routed.registry.routes import Route
+from routed.registry.source import Source
 from routed.runtime.aws.sending import Sender
 from routed.runtime.aws.sqs import Entry
 from routed.runtime.context import Message
 from routed.runtime.route.chooser import Tags
-from routed.runtime.route.compiled import Pending
+from routed.runtime.route.compiled import CompiledRoute, Pending
 from routed.runtime.route.decoding import json_or_none, parse, text_of
-from routed.runtime.route.keys import KEY
 from routed.runtime.route.router import Router
 from routed.runtime.route.serializing import as_text, with_fields
 from routed.runtime.wires.base import Match, detail_type
@@ -24,14 +25,13 @@ from routed.sources.event import Event
 class EventSender(Sender):
     max_entries = 10
     max_call_bytes = max_message_bytes = 999_999
+    honours = ()
     source: Event
 
-    def entry(self, body: str | bytes, fields: Mapping[str, str]) -> Entry:
-        if self.group is not None:
-            raise PublishError(f"{self.source.label}: EventBridge keeps no order, so it takes no group.")
+    def entry(self, body: str | bytes, key: str | None, trace: Mapping[str, str]) -> Entry:
         if not as_text(body).lstrip().startswith("{"):
             raise PublishError(f"{self.source.label}: an event's detail must be a JSON object.")
-        detail = with_fields(body, {name: value for name, value in fields.items() if name != KEY})
+        detail = with_fields(body, trace)
         about = {"Source": self.source.source, "DetailType": self.source.detail_type}
         return about | {"Detail": as_text(detail), "EventBusName": self.arn}
 
@@ -44,7 +44,9 @@ class EventSender(Sender):
 
 
 class EventRouter(Router):
-    key_fields, payload_field = ("detail-type", "source"), "detail"
+    def __init__(self, source: Source, routes: Sequence[CompiledRoute]) -> None:
+        super().__init__(source, routes)
+        self.key_fields, self.payload = [("detail-type",), ("source",)], ("detail",)
 
     def tags(self, route: Route) -> Tags:
         assert isinstance(route.source, Event)
@@ -60,13 +62,11 @@ class EventRouter(Router):
         if name in self.ignored or not (route := self.find(message, f"{name} from {event.get('source')}")):
             return None
         message.known_key = route.key
-        message.body = self.payload_text(route, text)
-        return route.run(message, message.body)
+        return self.run_excerpt(route, message, text)
 
 
 class EventWire(SqsWire):
     sender, routing = EventSender, EventRouter
-    stored_key = staticmethod(detail_type)
 
     def match_direct(self, event: Any, origin: str | None) -> Match:
         if origin or (name := detail_type(event)) is None:
@@ -88,10 +88,17 @@ class EventWire(SqsWire):
         route = self.router.routes.get(f"{detail_type(event)} from {event.get('source')}")
         return route.key if route else None
 
+    @staticmethod
+    def stored_key(value: Any, layout: Layout) -> Any:
+        return detail_type(value)
+
+    def envelope(self, message: Message) -> Any:
+        return _event_in(message)
+
     def sent(self, message: Message) -> Any:
         return _event_in(message).get("detail")
 
 
 def _event_in(message: Message) -> dict[str, Any]:
-    event = json_or_none(message.envelope["Message"] if message.envelope else message.record["body"])
+    event = json_or_none(message.notification["Message"] if message.notification else message.record["body"])
     return event if isinstance(event, dict) else {}

@@ -3,20 +3,20 @@
 from dataclasses import KW_ONLY
 
 from routed.registry.options import OPTIONAL_KEY, Rule
-from routed.registry.source import Called, declaration
+from routed.registry.source import Called, Keyed, declaration
 
 
 @declaration
-class Invoke(Called):
+class Invoke(Keyed, Called):
     """Direct calls of the function. The handler's result is the response."""
 
     kind = name = "invoke"
-    responds = True
+    responds = key_in_body = True
     _: KW_ONLY
     default_key: str | None = None
 
     def rules(self) -> dict[str, Rule]:
-        return {"default_key": OPTIONAL_KEY}
+        return super().rules() | {"default_key": OPTIONAL_KEY}
 
     def drawn_as(self, key: str | None) -> tuple[str, str, str]:
         return self.kind, "callers", key or "*"

@@ -3,18 +3,20 @@
 import json
 from typing import Any
 
-from routed.runtime.route.keys import KEY
+from routed.runtime.route.serializing import with_key
 from routed.testing.addressing import choose
 from routed.testing.errors import HarnessError
-from routed.testing.fakes import Fake, Send, body_of
+from routed.testing.fakes import Fake, Send
 
 
 class InvokeFake(Fake):
     def send(self, send: Send, payload: Any) -> Any:
         recipient, key = choose(send.found, payload, send.key)
+        body = self.body(recipient.source, payload, key)
         try:
-            request = json.loads(body_of(payload))
+            request = json.loads(body)
         except ValueError:
             raise HarnessError("Lambda refuses a request that is not JSON.") from None
-        keyed = request | {KEY: key} if key and isinstance(request, dict) else request
-        return self.cloud.invoke(recipient.function, keyed)[0]
+        if isinstance(request, dict):
+            request = json.loads(with_key(body, recipient.source.layout.field, key))
+        return self.cloud.invoke(recipient.function, request)[0]

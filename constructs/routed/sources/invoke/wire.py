@@ -7,14 +7,16 @@ from pydantic_core import to_jsonable_python
 
 from routed.runtime.context import Message
 from routed.runtime.route.decoding import as_parsed_by_lambda, parse
-from routed.runtime.route.keys import KEY
-from routed.runtime.route.serializing import as_text, with_fields
+from routed.runtime.route.serializing import as_text, with_key
 from routed.runtime.wires.base import Match, Wire, detail_type
 
 
 class InvokeWire(Wire):
     def match_direct(self, event: Any, origin: str | None) -> Match:
-        return Match.NO if origin or (detail_type(event) is not None and "source" in event) else Match.LIKELY
+        is_event = detail_type(event) is not None and "source" in event
+        if is_event and self.layout.field == ("detail-type",):  # It was asked to take these, if no other source does.
+            return Match.POSSIBLE if self.router.claimant(detail_type(event)) else Match.NO
+        return Match.NO if origin or is_event else Match.LIKELY
 
     async def receive(self, message: Message) -> None:
         request = message.record["body"]
@@ -25,4 +27,4 @@ class InvokeWire(Wire):
         message.lane.invocation.response = to_jsonable_python(message.result)
 
     def sample(self, body: str, key: str | None) -> Any:
-        return {"messageId": "sample", "body": parse(as_text(with_fields(body, {KEY: key} if key else {})))}
+        return {"messageId": "sample", "body": parse(as_text(with_key(body, self.layout.field, key)))}

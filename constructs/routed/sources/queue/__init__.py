@@ -1,11 +1,11 @@
 """SQS queues."""
 
 from routed.registry.options import FLAG, NAME, Rule
-from routed.registry.source import DEFAULT_NAME, Buffered, declaration
+from routed.registry.source import DEFAULT_NAME, Buffered, Keyed, declaration
 
 
 @declaration
-class Queue(Buffered):
+class Queue(Keyed, Buffered):
     """An SQS queue with one consumer. `"default"` is the function's private queue."""
 
     kind = "queue"

@@ -54,14 +54,14 @@ class QueueCdk(KindCdk):
         if resource.creator:
             if resource.creator is not build.scope:
                 queues.fit(queue, consumer)
-        elif redrive is None:
+        elif redrive is not None:
+            build.shared.late_checks.append(lambda: _managed_key_problems(label, queue))
+        elif consumer.source.name not in build.dead_letter_queues:
             build.warn(
                 "imported-queue",
-                f"{label}: its dead-letter queue cannot be seen from here. Check that it has one with an alarm, and "
-                "grant this function sqs:SendMessage on it so that dead letters get their reasons.",
+                f"{label}: its dead-letter queue cannot be seen from here, so dead letters get no reasons, no alarm "
+                f'and no archive. Pass dead_letter_queues={{"{consumer.source.name}": queue}}.',
             )
-        else:
-            build.shared.late_checks.append(lambda: _managed_key_problems(label, queue))
         if not resource.creator and not (
             redrive and is_known(count := redrive.max_receive_count) and count >= MIN_BACKSTOP
         ):

@@ -29,21 +29,16 @@ class ScheduleCdk(KindCdk):
 
     def consume(self, build: FunctionBuild, consumer: Consumer) -> None:
         failures = queues.failure_queue(build, consumer)
-        failures_arn, function_arn = failures.queue_arn, build.function.function_arn
+        failures_arn, function_arn = failures.queue_arn, build.target.function_arn
         build.output(consumer, failure_queue=failures_arn)
 
         # Scheduler's own dead-letter queue catches only failed deliveries; a failed handler needs Lambda's.
-        config = lambda_.CfnEventInvokeConfig
-        retries = config(
-            build.scope,
-            "ScheduleRetries",
-            function_name=build.function.function_name,
-            qualifier="$LATEST",
-            maximum_retry_attempts=consumer.max_attempts - 1,
-            destination_config=config.DestinationConfigProperty(
-                on_failure=config.OnFailureProperty(destination=failures_arn)
-            ),
-        )
+        # Also with an alias, for the ticks that were on their way to the function when that was added.
+        retries = _retries(build, consumer, "ScheduleRetries", "$LATEST", failures_arn)
+        if alias := build.alias:
+            identifier = construct_id("ScheduleRetries", alias.alias_name)
+            retries = _retries(build, consumer, identifier, alias.alias_name, failures_arn)
+            retries.node.add_dependency(alias)
         if not (active := [(str(key), each) for each, key in consumer.declarations(Schedule)]):
             return
         role_arn = _role(build, failures).role_arn
@@ -59,6 +54,7 @@ class ScheduleCdk(KindCdk):
                 construct_id("Schedule", key),
                 schedule_expression=tidy(schedule.expression) if is_known(schedule.expression) else schedule.expression,
                 schedule_expression_timezone=schedule.timezone,
+                state=None if consumer.enabled else "DISABLED",
                 flexible_time_window=scheduler.CfnSchedule.FlexibleTimeWindowProperty(mode="OFF"),
                 target=scheduler.CfnSchedule.TargetProperty(
                     arn=function_arn,
@@ -71,9 +67,25 @@ class ScheduleCdk(KindCdk):
             build.triggers.append(made)
 
 
+def _retries(
+    build: FunctionBuild, consumer: Consumer, identifier: str, qualifier: str, failures_arn: str
+) -> lambda_.CfnEventInvokeConfig:
+    config = lambda_.CfnEventInvokeConfig
+    return config(
+        build.scope,
+        identifier,
+        function_name=build.function.function_name,
+        qualifier=qualifier,
+        maximum_retry_attempts=consumer.max_attempts - 1,
+        destination_config=config.DestinationConfigProperty(
+            on_failure=config.OnFailureProperty(destination=failures_arn)
+        ),
+    )
+
+
 def _role(build: FunctionBuild, failures: sqs.IQueue) -> iam.Role:
     statements = [
-        iam.PolicyStatement(actions=["lambda:InvokeFunction"], resources=[build.function.function_arn]),
+        iam.PolicyStatement(actions=["lambda:InvokeFunction"], resources=[build.target.function_arn]),
         iam.PolicyStatement(actions=["sqs:SendMessage"], resources=[failures.queue_arn]),
         *([key_statement(build.key, ["kms:Decrypt", "kms:GenerateDataKey"])] if build.key else []),
     ]

@@ -37,7 +37,7 @@ class Scheduler:
         self._ticks: list[tuple[float, str, Iterator[datetime]]] = []
         self._events: list[tuple[float, int, Any, int, bool]] = []
         self._failed = FakeQueue("failures", False, cloud.clock)
-        for schedule, key in consumer.declarations(Schedule):
+        for schedule, key in consumer.declarations(Schedule) if consumer.enabled else ():
             self._plan_tick(str(key), runs(schedule, cloud.clock.now))
 
     @property

@@ -67,7 +67,8 @@ def _misuses(routes: list[RouteInfo], schedules: Schedules, attempts: int) -> It
 
 
 def schedule_problems(route: RouteInfo, now: datetime, is_token: IsToken) -> Iterator[str]:
-    if not (isinstance(schedule := route.source, Schedule) and route.enabled):
+    """Also of one that is turned off, so that all stages agree on a mistake."""
+    if not isinstance(schedule := route.source, Schedule):
         return
     if route.facts.get("tick_problem"):
         yield f"{route.facts['tick_problem']}."
@@ -79,6 +80,8 @@ def schedule_problems(route: RouteInfo, now: datetime, is_token: IsToken) -> Ite
     if zone_problem or is_token(schedule.timezone):
         schedule = replace(schedule, timezone="UTC")
     if not isinstance(schedule.expression, str) or is_token(schedule.expression):
+        return
+    if not tidy(schedule.expression) and not route.enabled:
         return
     if not tidy(schedule.expression):
         yield (

@@ -1,16 +1,16 @@
 """Kinesis streams."""
 
 from routed.registry.options import NAME, Rule, whole
-from routed.registry.source import Sharded, declaration
+from routed.registry.source import Keyed, Sharded, declaration
 
 
 @declaration
-class Stream(Sharded):
+class Stream(Keyed, Sharded):
     """A Kinesis stream; on demand when `shards` is None."""
 
     kind = "stream"
     shaping = ("shards",)
-    publishable = key_in_body = True
+    publishable = key_in_body = starts_at_a_time = True
     name: str
     shards: int | None = 1
 

@@ -1,15 +1,12 @@
 """Kinesis in the harness."""
 
-import json
 from base64 import b64encode
 from typing import Any
 
 from routed.offline import REGION
 from routed.registry.source import Source
-from routed.runtime.route.keys import KEY
-from routed.testing.addressing import choose
 from routed.testing.cloud import Cloud
-from routed.testing.fakes import Send, ShardedFake, body_of
+from routed.testing.fakes import ShardedFake
 
 _ON_DEMAND_SHARDS = 4
 
@@ -26,11 +23,6 @@ class StreamFake(ShardedFake):
         arn = super().create(name, source)
         self._shards[arn] = source.values()["shards"] or _ON_DEMAND_SHARDS, {}
         return arn
-
-    def send(self, send: Send, payload: Any) -> None:
-        if isinstance(payload, list) and (key := choose(send.found, payload, send.key)[1]) is not None:
-            payload = json.dumps([{KEY: key} | each for each in json.loads(body_of(payload))])
-        super().send(send, payload)
 
     def put_record(self, StreamARN: str, PartitionKey: str, Data: bytes, **ordering: Any) -> Any:
         chain, (count, taken) = self.cloud.note(StreamARN, None, Data), self._shards[StreamARN]

@@ -6,14 +6,15 @@ from contextlib import suppress
 from typing import Any
 
 from routed.registry.delivery import Reject, refusal
+from routed.registry.layout import Layout
 from routed.runtime.aws.failure_objects import Place
 from routed.runtime.aws.sending import Sender, random_id
 from routed.runtime.aws.sqs import Entry
 from routed.runtime.context import Message
 from routed.runtime.route.compiled import Pending
 from routed.runtime.route.decoding import text_of
-from routed.runtime.route.keys import KEY, key_in_body
-from routed.runtime.route.serializing import as_text, with_fields
+from routed.runtime.route.keys import key_in_body
+from routed.runtime.route.serializing import as_text, with_fields, with_key
 from routed.runtime.wires.shards import ShardWire
 
 _KPL_MAGIC_IN_BASE64 = "84maw"
@@ -28,8 +29,8 @@ class StreamSender(Sender):
     def ordered(self) -> bool:
         return self.group is not None
 
-    def entry(self, body: str | bytes, fields: Mapping[str, str]) -> Entry:
-        data = with_fields(body, fields)
+    def entry(self, body: str | bytes, key: str | None, trace: Mapping[str, str]) -> Entry:
+        data = with_key(with_fields(body, trace), self.layout.field, key)
         return {"Data": data.encode() if isinstance(data, str) else data, "PartitionKey": self.group or random_id()}
 
     def size(self, entry: Entry) -> int:
@@ -62,8 +63,12 @@ class StreamWire(ShardWire):
         return self.router.deliver(message, text)
 
     def sample(self, body: str, key: str | None) -> Any:
-        data = as_text(with_fields(body, {KEY: key} if key else {})).encode()
+        data = as_text(with_key(body, self.layout.field, key)).encode()
         return {"kinesis": {"sequenceNumber": "0", "data": _base64(data)}}
+
+    def group(self, record: Any) -> str | None:
+        group: str | None = record["kinesis"].get("partitionKey")
+        return group
 
     def identity(self, message: Message) -> str:
         kinesis, element = message.record["kinesis"], f"[{message.index}]" if message.whole else ""
@@ -86,9 +91,9 @@ class StreamWire(ShardWire):
         return records
 
     @staticmethod
-    def stored(record: Any) -> tuple[Any, str | bytes, str | None]:
+    def stored(record: Any, layout: Layout) -> tuple[Any, str | bytes, str | None]:
         data = a2b_base64(record["kinesis"]["data"])
-        return key_in_body(data), data, record["kinesis"].get("partitionKey")
+        return key_in_body(data, layout.field), data, record["kinesis"].get("partitionKey")
 
 
 def _parts(record: Any) -> list[Any]:

@@ -1,11 +1,16 @@
 """SNS topics."""
 
-from routed.registry.options import FLAG, NAME, Rule
-from routed.registry.source import Buffered, declaration
+import json
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from typing import Any
+
+from routed.registry.options import FLAG, NAME, Rule, pattern_problems
+from routed.registry.source import Buffered, Keyed, declaration
 
 
 @declaration
-class Topic(Buffered):
+class Topic(Keyed, Buffered):
     """An SNS topic. Each consumer gets its own buffer queue."""
 
     kind = "topic"
@@ -13,6 +18,38 @@ class Topic(Buffered):
     publishable = True
     name: str
     fifo: bool = False
+    _: KW_ONLY
+    pattern: dict[str, Any] | None = None
+    """SNS's filter policy, on attributes."""
 
     def rules(self) -> dict[str, Rule]:
         return super().rules() | {"name": NAME, "fifo": FLAG}
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.pattern is not None:
+            yield from pattern_problems(self.pattern) or self._policy_problems(self.pattern)
+
+    def admits(self, key: str | None) -> bool:
+        from routed.registry.patterns import matches
+
+        name = self.layout.attribute
+        if key is None or not self.pattern or name not in self.pattern or pattern_problems(self.pattern):
+            return True
+        sent_as: list[dict[str, str]] = [{name: key}, *[{}] * (key == self.default_key)]
+        return any(matches({name: self.pattern[name]}, each) for each in sent_as)
+
+    def selector(self) -> str:
+        return f"where {json.dumps(self.pattern, sort_keys=True, default=repr)}" if self.pattern else ""
+
+    def _policy_problems(self, pattern: dict[str, Any]) -> Iterator[str]:
+        from routed.registry.patterns import combinations, leaves
+
+        if nested := [name for name, wanted in pattern.items() if isinstance(wanted, dict)]:
+            yield f'pattern= looks into "{nested[0]}", but it sees only attributes, which are flat. Give it a list.'
+        elif (names := len(leaves(pattern))) > 5:
+            yield f"pattern= names {names} attributes, and SNS takes 5. Remove some."
+        elif (count := combinations(pattern)) > 150:
+            yield f"pattern= has {count} combinations of values, and SNS takes 150. Shorten its lists."
+        elif not self.layout.attribute and self.layout.key_name in pattern:
+            yield f'pattern= tests the attribute "{self.layout.key_name}", but the key is in the body. Use ignore=.'

@@ -13,7 +13,7 @@ from routed.cdk.access import let_service_use, service_statement
 from routed.cdk.alarms import metric_of
 from routed.cdk.build import FunctionBuild
 from routed.cdk.ids import construct_id
-from routed.cdk.internals import is_known, policy_of
+from routed.cdk.internals import is_known, policy_of, setting
 from routed.cdk.kinds import KindCdk, fifo_problems
 from routed.cdk.notifications import CLOUDWATCH
 from routed.plan.consumer import Consumer
@@ -50,7 +50,7 @@ class TopicCdk(KindCdk):
         account = owner if is_known(owner) else build.stack.account
         queue, dead_letters = queues.buffer(build, consumer, "sns.amazonaws.com", resource.arn, owner=account)
         # L1, because sns.Subscription would add a second statement to the dead-letter queue's policy.
-        subscription = sns.CfnSubscription(
+        subscription = build.scope.subscriptions[consumer.source.name] = sns.CfnSubscription(
             build.scope,
             construct_id("Subscription", consumer.source.name),
             topic_arn=resource.arn,
@@ -58,6 +58,8 @@ class TopicCdk(KindCdk):
             endpoint=queue.queue_arn,
             redrive_policy={"deadLetterTargetArn": dead_letters.queue_arn},
         )
+        if pattern := consumer.source.values()["pattern"]:
+            subscription.add_override("Properties.FilterPolicy", json.dumps(pattern))  # A template cannot hold a null.
         subscription.node.add_dependency(policy_of(queue), policy_of(dead_letters))
         resource.listeners.add(subscription)
         topic = {"TopicName": resource.construct.topic_name}
@@ -67,7 +69,9 @@ class TopicCdk(KindCdk):
         build.output(consumer, address=resource.arn, queue=queue.queue_arn)
 
     def allow_sending(self, build: FunctionBuild, resource: Any) -> None:
-        build.access.allow(resource.topic_arn, "sns:Publish")
+        # The sender asks for the limit before it sends a message above the usual one.
+        is_usual = resource.node.default_child and setting(resource, "maximumMessageSize") is None
+        build.access.allow(resource.topic_arn, *["sns:GetTopicAttributes"] * (not is_usual), "sns:Publish")
         build.access.allow_key(resource.master_key, write=True)
 
 

@@ -1,10 +1,12 @@
 """SNS in the harness."""
 
 import json
+from base64 import b64encode
 from typing import Any
 
+from routed.registry.patterns import matches
 from routed.testing.fakes import BufferedFake
-from routed.testing.services import key_of
+from routed.testing.services import attributes_of
 
 
 class TopicFake(BufferedFake):
@@ -12,17 +14,34 @@ class TopicFake(BufferedFake):
 
     def publish_batch(self, TopicArn: str, PublishBatchRequestEntries: list[Any]) -> Any:
         for entry in PublishBatchRequestEntries:
-            chain = self.cloud.note(TopicArn, key_of(entry), entry["Message"])
+            chain = self.cloud.note(TopicArn, attributes_of(entry), entry["Message"])
             kept = {name: entry[name] for name in ("MessageGroupId", "MessageDeduplicationId") if name in entry}
             body = self._envelope(TopicArn, entry)
             for poller in self.cloud.listeners.get(TopicArn, ()):
-                poller.queue.send(kept | {"MessageBody": body}, chain)
+                pattern = poller.consumer.source.pattern
+                if not pattern or matches(pattern, _filterable(entry["MessageAttributes"])):
+                    poller.queue.send(kept | {"MessageBody": body}, chain)
         return {"Successful": PublishBatchRequestEntries}
+
+    def get_topic_attributes(self, TopicArn: str) -> Any:
+        return {"Attributes": {"MaximumMessageSize": self.cloud.topic_bytes}}
 
     def _envelope(self, arn: str, entry: Any) -> str:
         attributes = {
-            name: {"Type": each["DataType"], "Value": each["StringValue"]}
+            name: {
+                "Type": each["DataType"],
+                "Value": each.get("StringValue") or b64encode(each["BinaryValue"]).decode(),
+            }
             for name, each in entry["MessageAttributes"].items()
         }
         head = {"Type": "Notification", "MessageId": self.clock.new_id(), "TopicArn": arn, "Message": entry["Message"]}
         return json.dumps(head | {"Timestamp": self.clock.stamp(), "MessageAttributes": attributes}, indent=2)
+
+
+def _filterable(attributes: dict[str, Any]) -> dict[str, Any]:
+    """SNS's filters do not see binary attributes."""
+    return {
+        name: each["StringValue"] if each["DataType"] == "String" else json.loads(each["StringValue"])
+        for name, each in attributes.items()
+        if "StringValue" in each
+    }

@@ -1,0 +1,54 @@
+"""The alias through which a function is triggered."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from aws_cdk import aws_lambda as lambda_
+from constructs import Construct
+
+from routed.cdk.ids import construct_id
+from routed.cdk.internals import is_known
+from routed.plan.function import FunctionPlan
+
+_ASYNCHRONOUS = ("on_failure", "on_success", "retry_attempts", "max_event_age")
+"""Lambda keeps these for each qualifier apart."""
+
+
+def alias_problems(alias: object, provisioned: Any, props: Mapping[str, Any]) -> Iterator[str]:
+    if alias is not None and not (isinstance(alias, str) and re.fullmatch(r"(?![0-9]+$)[\w-]{1,128}", alias, re.ASCII)):
+        yield f'alias={alias!r} must be a name of letters, digits, - and _, such as "live".'
+    for name, given in (("provisioned_concurrency", provisioned), ("snap_start", props.get("snap_start"))):
+        if given and alias is None:
+            yield f'{name}= applies only to a published version, which no trigger would call. Add alias="live".'
+    if provisioned and props.get("snap_start"):
+        yield "Lambda takes provisioned_concurrency= or snap_start=, but not both. Remove one."
+    if provisioned is not None and is_known(provisioned):
+        reserved = props.get("reserved_concurrent_executions")
+        if type(provisioned) is not int or provisioned < 0:
+            yield f"provisioned_concurrency={provisioned!r} must be a whole number."
+        elif reserved is not None and is_known(reserved) and provisioned > reserved:
+            yield f"provisioned_concurrency={provisioned} is above reserved_concurrent_executions={reserved}. Lower it."
+
+
+def new_alias(
+    scope: Construct,
+    function: lambda_.Function,
+    name: str,
+    provisioned: int | None,
+    props: Mapping[str, Any],
+    plan: FunctionPlan,
+    layer_digest: str,
+) -> lambda_.Alias:
+    # CDK publishes a version when the function's own properties change, and these hide behind references: a new
+    # layer, and the new name of a queue or topic that has become FIFO.
+    ordered = sorted({source.name for source, _ in plan.declarations() if source.ordered})
+    function.invalidate_version_based_on(f"{layer_digest} {ordered}")
+    return lambda_.Alias(
+        scope,
+        construct_id("Alias", name),
+        alias_name=name,
+        version=function.current_version,
+        provisioned_concurrent_executions=provisioned or None,
+        **{each: props[each] for each in _ASYNCHRONOUS if each in props},
+    )

@@ -1,0 +1,117 @@
+"""The construct's `options=`: what one stage sets otherwise than the registry does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from enum import Enum
+from typing import Any, Literal, TypedDict
+
+from pydantic_core import to_jsonable_python
+
+from routed.registry.errors import nearest, quoted
+from routed.registry.layout import Attribute, BodyField, place_as_json
+from routed.registry.options import FLAG, Rule, whole
+from routed.registry.source import Source
+
+
+class SourceOptions(TypedDict, total=False):
+    """A source's own options, and the last three, which only a deployment has."""
+
+    batch_size: int
+    batch_window: float | timedelta
+    max_attempts: int
+    retry_for: float | timedelta
+    ignore: Sequence[str]
+    on_unknown: Literal["dead_letter", "discard"]
+    default_key: str | None
+    key_from: str | Attribute | BodyField
+    payload_from: str | None
+    max_concurrency: int | None
+    concurrency: int
+    fifo: bool
+    shards: int | None
+    pattern: dict[str, Any] | None
+    enabled: bool
+    starting_position: Literal["TRIM_HORIZON", "LATEST"] | Enum | datetime
+    parallelization_factor: int
+
+
+Options = Mapping[str, SourceOptions]
+_ONLY_IN_THE_TEMPLATE = ("batch_size", "max_concurrency", "shards", "pattern")
+_SETTINGS = ("enabled", "starting_position", "parallelization_factor")
+
+
+def checked(
+    options: Mapping[str, Any], consumed: Mapping[str, Source], published: Mapping[str, Source], problems: list[str]
+) -> dict[str, dict[str, Any]]:
+    """Those that are right, as JSON. Each problem completes a sentence about `options=`."""
+    sound: dict[str, dict[str, Any]] = {}
+    known = {**published, **consumed}
+    for name, given in options.items():
+        if name not in known:
+            problems.append(f'names "{name}", which is no source of this function.{nearest(name, known)}')
+        elif not isinstance(given, Mapping):
+            problems.append(f'gives "{name}" {given!r}. Give a dict, such as {{"enabled": False}}.')
+        else:
+            values = {option: _as_json(value) for option, value in given.items()}
+            found = [f'for "{name}": {each}' for each in _problems(known[name], values, name in consumed)]
+            problems += found
+            sound |= {} if found else {name: values}
+    return sound
+
+
+def of_the_declaration(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {option: value for option, value in (values or {}).items() if option not in _SETTINGS}
+
+
+def at_run_time(options: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    kept = {
+        name: {
+            option: value for option, value in of_the_declaration(values).items() if option not in _ONLY_IN_THE_TEMPLATE
+        }
+        for name, values in options.items()
+    }
+    return {name: values for name, values in kept.items() if values}
+
+
+def start_time(position: object) -> datetime | None:
+    with suppress(ValueError):
+        time = datetime.fromisoformat(str(position))
+        return time if time.tzinfo else None
+    return None
+
+
+def _problems(source: Source, values: dict[str, Any], is_consumed: bool) -> Iterator[str]:
+    own = [name for name in source.options() if name in SourceOptions.__annotations__]
+    rules = _setting_rules(source) if is_consumed else {}
+    allowed = [name for name in own if is_consumed or name in ("key_from", "payload_from", *source.shaping)] + [*rules]
+    if unknown := [name for name in values if name not in allowed]:
+        subject = source.label if is_consumed else f"{source.label}, which is only published to,"
+        yield f'{subject} has no option "{unknown[0]}".{nearest(unknown[0], allowed)} It has {quoted(allowed)}.'
+        return
+    try:
+        changed = source.with_options(of_the_declaration(values))
+    except TypeError:
+        yield f"ignore={values.get('ignore')!r} must be a list of keys."
+        return
+    rules |= changed.rules()
+    for name, given in values.items():
+        if name in rules and not rules[name].fits(value := getattr(changed, name, given)):
+            yield f"{name}={value!r} must be {rules[name].expected}."
+
+
+def _setting_rules(source: Source) -> dict[str, Rule]:
+    rules = {} if source.responds else {"enabled": FLAG}
+    if source.settles != "checkpoint":
+        return rules
+    position = Rule(
+        lambda value: value in ("TRIM_HORIZON", "LATEST") or (source.starts_at_a_time and start_time(value)),
+        '"TRIM_HORIZON" or "LATEST"' + ", or a datetime with its zone" * source.starts_at_a_time,
+    )
+    return rules | {"starting_position": position, "parallelization_factor": whole(1, 10)}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return to_jsonable_python(value, fallback=place_as_json)

@@ -1,0 +1,56 @@
+"""What a handler takes to get many messages in one call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import length_hint
+from typing import Any, TypeVar, overload
+
+from routed.registry.delivery import Delivery
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Batch(Sequence[T_co]):
+    """The valid payloads for one route. Returning acknowledges all but those given to `fail`."""
+
+    def __init__(self, payloads: Sequence[T_co], deliveries: Sequence[Delivery] = ()) -> None:
+        self._payloads = payloads
+        self.deliveries = deliveries
+        """One for each payload."""
+        self.failures: dict[int, BaseException] = {}
+        """By index."""
+        self._loops: list[Iterator[T_co]] = []
+        self._indexed = 0
+
+    def fail(self, index: int, error: BaseException | Callable[[], BaseException]) -> None:
+        """Fail one item, as if a handler of its own had raised `error`."""
+        error = error() if isinstance(error, type) else error
+        if not isinstance(error, BaseException):
+            raise TypeError("Batch.fail needs an exception, such as Reject(reason) or Retry()")
+        self.failures.setdefault(range(len(self))[index], error)
+
+    @property
+    def reached(self) -> int:
+        """How far the handler got, if it left its loop after a failure. It cannot have handled the rest."""
+        furthest = max([self._indexed, *(len(self) - length_hint(each) for each in self._loops)])
+        return furthest if self.failures and furthest else len(self)
+
+    def __len__(self) -> int:
+        return len(self._payloads)
+
+    def __iter__(self) -> Iterator[T_co]:
+        self._loops.append(loop := iter(self._payloads))
+        return loop
+
+    @overload
+    def __getitem__(self, index: int) -> T_co: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[T_co]: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        read = range(len(self))[index]
+        self._indexed = max(self._indexed, (read if isinstance(read, int) else max(read, default=-1)) + 1)
+        return self._payloads[index]
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)}>"
