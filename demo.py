@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from boto3.dynamodb.types import TypeDeserializer
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from botocore.httpsession import URLLib3Session
 
 from routed.cli.deployed import Deployment
 from routed.cli.dlq import Selection, list_letters
@@ -33,9 +37,11 @@ def demonstrate(emulator: Emulator) -> None:
 
     order = json.loads((ROOT / "functions/orders/samples/order_placed.json").read_bytes())
     click = (ROOT / "functions/insights/samples/click.json").read_bytes()
-    say("\nSending", "bold")
+    say("\nCalling the API", "bold")
+    call(emulator, "POST", "/orders", order)
+    call(emulator, "POST", "/orders", order | {"lines": []})
+    say("\nSending to the queue and the stream", "bold")
     for what, key, body in (
-        ("a good order", "Order.Placed", order),
         ("an order with no lines", "Order.Placed", order | {"order_id": "1002", "lines": []}),
         ("an order with a mistyped key", "Order.Plcaed", order | {"order_id": "1003"}),
     ):
@@ -55,6 +61,8 @@ def demonstrate(emulator: Emulator) -> None:
         wait_until(lambda: dead_letters() == 3)
     fire_schedule(shop, "Report.Nightly")
 
+    say("\nCalling the API", "bold")
+    call(emulator, "GET", "/orders/1001")
     say("\nLogs", "bold")
     logs = LogFollower(emulator)
     logs.find_functions()
@@ -64,6 +72,16 @@ def demonstrate(emulator: Emulator) -> None:
     print_table(("Item", "Fields"), sorted(fields.items()))
     say("\nDead-lettered: routed dlq list", "bold")
     list_letters(shop, None, Selection(), as_json=False)
+
+
+def call(emulator: Emulator, method: str, path: str, body: object = None) -> None:
+    """The routes are closed, so the request is signed as any caller with IAM credentials would sign it."""
+    request = AWSRequest(
+        method, emulator.urls()["api"] + path, {"content-type": "application/json"}, body and json.dumps(body)
+    )
+    SigV4Auth(Credentials(emulator.account, "test"), "execute-api", emulator.region).add_auth(request)
+    response = URLLib3Session().send(request.prepare())
+    say(f"  {method} {path}: {response.status_code} {response.text}")
 
 
 def rows(shop: Deployment) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import boto3
 
 from bench import work
 from bench.aws_calls import accepting_server
-from bench.processes import timed
+from bench.processes import Run, timed
 from routed.bundling.assets import function_asset, layer_asset
 from routed.bundling.requirements import Requirements
 from routed.bundling.selection import collect
@@ -70,7 +71,8 @@ class Context:
     def get_remaining_time_in_millis(self): return 30000
 sys.path[:0] = sys.argv[2:4]
 sys.path.append(sys.argv[5])
-assert importlib.import_module(sys.argv[1]).handler(json.loads(sys.argv[4]), Context()) == {"batchItemFailures": []}
+response = importlib.import_module(sys.argv[1]).handler(json.loads(sys.argv[4]), Context())
+assert response == {"batchItemFailures": []} or response["statusCode"] == 200
 if sys.platform == "linux":
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")), flush=True)
 os._exit(0)
@@ -86,20 +88,33 @@ def deployed(asset: Path, folder: Path, *left_out: str) -> Path:
     return folder
 
 
+def task(scratch: Path, files: Mapping[str, str]) -> Path:
+    (scratch / "source").mkdir()
+    for file, text in files.items():
+        (scratch / "source" / file).write_text(text)
+    return deployed(function_asset(collect(scratch / "source", [], "bench"), Target()).path, scratch / "task")
+
+
+def layer(scratch: Path) -> Path:
+    return deployed(layer_asset(Requirements(), Target()).path / "python", scratch / "layer")
+
+
+def started(module: str, code: Path, packages: Path, event: object, environment: Mapping[str, str]) -> Run:
+    """This environment's packages stand in for those that Lambda has, and for a rival's."""
+    arguments = [module, str(code), str(packages), json.dumps(event), str(Path(boto3.__file__).parents[1])]
+    return timed([sys.executable, "-I", "-S", "-B", "-c", DRIVER, *arguments], code.parent, dict(environment))
+
+
 def run() -> None:
     with tempfile.TemporaryDirectory() as name, accepting_server() as environment:
         scratch = Path(name)
-        (scratch / "source").mkdir()
-        for file, text in FILES.items():
-            (scratch / "source" / file).write_text(text)
-        code = deployed(function_asset(collect(scratch / "source", [], "bench"), Target()).path, scratch / "task")
+        code, usual = task(scratch, FILES), layer(scratch)
         plain, with_peer = (
             layer_asset(each, Target()).path / "python" for each in (Requirements(), Requirements().with_idempotency())
         )
-        layer = deployed(plain, scratch / "layer")
         rivals = {
-            "bare pydantic": ("bare", layer),
-            "routed": ("routed.runtime.entry", layer),
+            "bare pydantic": ("bare", usual),
+            "routed": ("routed.runtime.entry", usual),
             "routed with no .pyc": ("routed.runtime.entry", deployed(plain, scratch / "uncompiled", "__pycache__")),
             "Powertools": ("peer", deployed(with_peer, scratch / "peer")),
             "Powertools with no .pyc": ("peer", deployed(with_peer, scratch / "peer-uncompiled", "__pycache__")),
@@ -107,29 +122,15 @@ def run() -> None:
         memory: dict[str, float] = {}
 
         def start(rival: str, module: str, folder: Path, key: str = "Order.0") -> float:
-            event = json.dumps({"Records": [work.queue_record(0, work.body(0), key)]})
-            lambdas_own = str(Path(boto3.__file__).parents[1])
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                "-B",
-                "-c",
-                DRIVER,
-                module,
-                str(code),
-                str(folder),
-                event,
-                lambdas_own,
-            ]
-            result = timed(command, scratch, environment | {VARIABLE: work.WIRING.dumps()})
+            event = {"Records": [work.queue_record(0, work.body(0), key)]}
+            result = started(module, code, folder, event, environment | {VARIABLE: work.WIRING.dumps()})
             memory[rival] = max((int(line) for line in result.output.splitlines() if line.isdigit()), default=0) / 1024
             return result.cpu
 
         calling = {
-            "plain boto3, one call": ("with_boto3", layer, "Publish"),
-            "routed, publishing": ("routed.runtime.entry", layer, "Publish"),
-            "routed, dead-lettering": ("routed.runtime.entry", layer, "Unknown"),
+            "plain boto3, one call": ("with_boto3", usual, "Publish"),
+            "routed, publishing": ("routed.runtime.entry", usual, "Publish"),
+            "routed, dead-lettering": ("routed.runtime.entry", usual, "Unknown"),
         }
         for group in (rivals, calling):
             results = work.in_turn({each: partial(start, each, *how) for each, how in group.items()}, 31)

@@ -17,7 +17,10 @@ from routed.runtime.aws.client import Aws
 from routed.runtime.aws.wiring import Wiring
 
 ARN = "arn:aws:{}:us-east-1:000000000000:{}"
-WIRING = Wiring({"orders": "orders", "eventbridge": "orders"}, destinations={"queue:next": ARN.format("sqs", "next")})
+WIRING = Wiring(
+    {"orders": "orders", "eventbridge": "orders", "api": "orders"},
+    destinations={"queue:next": ARN.format("sqs", "next")},
+)
 
 
 class Line(BaseModel):

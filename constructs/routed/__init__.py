@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from routed.sources.blob import Blob, BlobEvent
     from routed.sources.change import Change, RowChange
     from routed.sources.event import Event
+    from routed.sources.http import Delete, Get, Patch, Post, Put
+    from routed.sources.http.messages import HttpError, Request, Response
     from routed.sources.invoke import Invoke
     from routed.sources.queue import Queue
     from routed.sources.schedule import Schedule
@@ -33,6 +35,8 @@ else:
             **{name: f"sources.{name.lower()}" for name in ("Event", "Invoke", "Queue", "Schedule", "Stream", "Topic")},
             **dict.fromkeys(("Attribute", "BodyField"), "registry.layout"),
             "Batch": "registry.batch",
+            **dict.fromkeys(("Delete", "Get", "Patch", "Post", "Put"), "sources.http"),
+            **dict.fromkeys(("HttpError", "Request", "Response"), "sources.http.messages"),
             "BaseEventHandler": "registry.handlers",
             "Publisher": "registry.publisher",
             "Dispatcher": "runtime.dispatcher",
@@ -47,17 +51,25 @@ __all__ = [
     "BlobEvent",
     "BodyField",
     "Change",
+    "Delete",
     "Delivery",
     "DispatchError",
     "Dispatcher",
     "Event",
     "EventRegistry",
+    "Get",
+    "HttpError",
     "Invoke",
+    "Patch",
+    "Post",
     "PublishError",
     "Publisher",
+    "Put",
     "Queue",
     "RegistryError",
     "Reject",
+    "Request",
+    "Response",
     "Retry",
     "RoutedError",
     "RowChange",

@@ -1,13 +1,18 @@
 from events.order_cancelled import OrderCancelledHandler
 from events.order_placed import accept_order
-from routed import EventRegistry, Publisher, Queue, Topic
-from shop.models import OrderAccepted
+from events.orders_api import get_order, place_order
+from routed import EventRegistry, Get, Post, Publisher, Queue, Topic
+from shop.models import OrderAccepted, OrderPlaced
 from shop.store import Store
 
 event_registry = EventRegistry()
 accepted = event_registry.publishes(Topic("sales"), "Order.Accepted", OrderAccepted)
 event_registry.provide(Publisher[OrderAccepted], lambda: accepted)
+placed = event_registry.publishes(Queue("orders"), "Order.Placed", OrderPlaced)
+event_registry.provide(Publisher[OrderPlaced], lambda: placed)
 event_registry.provide(Store, Store)
 
+event_registry.register(None, place_order, source=Post("/orders", status=202))
+event_registry.register(None, get_order, source=Get("/orders/{order_id}"))
 event_registry.register("Order.Placed", accept_order, source=Queue("orders"))
 event_registry.register("Order.Cancelled", OrderCancelledHandler, source=Queue("orders"))

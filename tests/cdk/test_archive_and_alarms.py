@@ -124,7 +124,7 @@ def test_it_is_kept_once_where_schedules_or_the_user_have_a_place_for_it(add, st
     add(routes("Invoke()"), "G", on_failure=destinations.SqsDestination(sqs.Queue(stack, "Own")))
     template = snapshot_template(stack)
     assert [each.get("DeadLetterConfig") for each in properties(template, "Lambda::Function")] == [None, None]
-    assert len(resources(template, "Lambda::EventInvokeConfig")) == 2
+    assert len(resources(template, "Lambda::EventInvokeConfig")) == 4  # Of each function, and of its callers' alias.
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,7 @@ def test_every_trigger_targets_the_alias_and_no_id_changes(tmp_path):
     assert sorted(each["Qualifier"] for each in properties(template, "Lambda::EventInvokeConfig")) == [
         "$LATEST",
         "live",
+        "routed-invoke",
     ]
     assert plain["Resources"].keys() < template["Resources"].keys()
     (tmp_path / "template.json").write_text(json.dumps(template))
@@ -164,7 +165,7 @@ def test_every_trigger_targets_the_alias_and_no_id_changes(tmp_path):
 
 def test_the_users_failure_destination_is_the_aliass_too(add, stack):
     add(routes("Invoke()"), alias="live", on_failure=destinations.SqsDestination(sqs.Queue(stack, "Failed")))
-    assert len(properties(snapshot_template(stack), "Lambda::EventInvokeConfig")) == 2
+    assert len(properties(snapshot_template(stack), "Lambda::EventInvokeConfig")) == 3
 
 
 def test_a_new_layer_makes_a_new_version(add, monkeypatch):

@@ -25,6 +25,9 @@ def test_the_demo_shows_what_was_handled_and_what_was_kept(monkeypatch):
     assert result.returncode == 0, result.stderr
     for words in (
         "status=accepted, total=29.99",
+        'POST /orders: 202 {"order_id":"1001"}',
+        "POST /orders: 422",
+        'GET /orders/1001: 200 {"status":"accepted","total":"29.99"}',
         "clicks=2",
         "lines: too_short",
         'unknown key "Order.Plcaed"',

@@ -1,6 +1,7 @@
 """Handlers that take a Batch, services that end, and decorators around the function."""
 
 import asyncio
+import json
 import logging
 import threading
 from contextlib import contextmanager, suppress
@@ -79,11 +80,14 @@ def test_one_bad_item_takes_no_other_with_it(source, does):
 
 
 @each_source
-def test_items_that_the_handler_never_reached_come_again(source):
+@pytest.mark.parametrize("looks_first", [len, list, lambda some: some[:]])
+@pytest.mark.parametrize("by_index", [False, True])
+def test_items_that_the_handler_never_reached_come_again(source, looks_first, by_index):
     done = []
 
     def body(some):
-        for index, item in enumerate(some):
+        looks_first(some)
+        for index, item in ((n, some[n]) for n in range(len(some))) if by_index else enumerate(some):
             if item.do == "reject":
                 return some.fail(index, Reject("no"))
             done.append(item.id)
@@ -319,6 +323,7 @@ def idempotent_in_a_transaction(registry):
     ("mistake", "said"),
     [
         (lambda r: r.provide(Work, Work, scope="request"), 'Use one of "process", "invocation", "message"'),
+        (lambda r: r.provide(Work, yields), "the code after its yield would not run"),
         (lambda r: r.provide(Item, needs_work), 'takes "work", which nothing supplies'),
         (lambda r: for_a_message(r).provide(Item, needs_work), 'Provide it with scope="message"'),
         (lambda r: for_a_message(r).provide(Work, needs_work, "message"), "needs Work itself"),
@@ -385,3 +390,36 @@ def test_the_first_decorator_is_the_outermost_and_may_answer_what_is_no_message(
         return lambda handler: lambda event, context: name if event.get("warm") else handler(event, context)
 
     assert wrapped_in(named("outer"), named("inner"))({"warm": True}, Context()) == "outer"
+
+
+def test_an_earlier_message_of_the_transaction_is_masked_too():
+    registry = EventRegistry()
+    registry.provide(Work, yields, scope="invocation")
+
+    @registry.on(Queue("q"), "K")
+    def handle(item: Item, work: Work):
+        if work:
+            raise Reject(f"conflicts with {work[0]}")
+        work.append(item.do)
+
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", *items("alice", "bob"))
+    assert [letter.reason for letter in harness.dead_letters("q")] == ["conflicts with ***"]
+
+
+def test_a_dead_letter_is_stored_once_and_as_it_came_whatever_a_decorator_does():
+    def unwrapping_and_failing(handler):
+        def wrapper(event, context):
+            for each in event["Records"]:
+                each["body"] = json.dumps(json.loads(each["body"])["inner"])
+            handler(event, context)
+            raise ConnectionError
+
+        return wrapper
+
+    registry, _ = obedient(Queue("q"))
+    registry.wrap(unwrapping_and_failing)
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", sent := {"inner": {"id": "1", "do": "reject"}, "tenant": "t"})
+    harness.advance(DAY)
+    assert [letter.payload for letter in harness.dead_letters("q")] == [sent]

@@ -121,6 +121,15 @@ class Alarms:
             on_silence=True,
         )
 
+    def for_api(self, consumer: Consumer, metric: cloudwatch.IMetric) -> None:
+        self._add(
+            "ServerErrors",
+            metric,
+            f'The API "{consumer.source.name}" has answered with a 5xx. Its access log has the route and the '
+            f"request id. Search the log group of {self._plan.name} for that id.",
+            consumer,
+        )
+
     def for_sender(self, consumer: Consumer, sender: str, metric: cloudwatch.IMetric, *names: str) -> None:
         self._add(
             "Undelivered",

@@ -10,6 +10,7 @@ from constructs import Construct
 from routed.cdk.ids import construct_id
 from routed.cdk.internals import is_known
 from routed.plan.function import FunctionPlan
+from routed.registry.source import CALLERS_ALIAS
 
 _ASYNCHRONOUS = ("on_failure", "on_success", "retry_attempts", "max_event_age")
 """Lambda keeps these for each qualifier apart."""
@@ -18,6 +19,8 @@ _ASYNCHRONOUS = ("on_failure", "on_success", "retry_attempts", "max_event_age")
 def alias_problems(alias: object, provisioned: Any, props: Mapping[str, Any]) -> Iterator[str]:
     if alias is not None and not (isinstance(alias, str) and re.fullmatch(r"(?![0-9]+$)[\w-]{1,128}", alias, re.ASCII)):
         yield f'alias={alias!r} must be a name of letters, digits, - and _, such as "live".'
+    if alias == CALLERS_ALIAS:
+        yield f'alias="{alias}" is taken by grant_invoke. Choose another name.'
     for name, given in (("provisioned_concurrency", provisioned), ("snap_start", props.get("snap_start"))):
         if given and alias is None:
             yield f'{name}= applies only to a published version, which no trigger would call. Add alias="live".'
@@ -50,5 +53,9 @@ def new_alias(
         alias_name=name,
         version=function.current_version,
         provisioned_concurrent_executions=provisioned or None,
-        **{each: props[each] for each in _ASYNCHRONOUS if each in props},
+        **asynchronous(props),
     )
+
+
+def asynchronous(props: Mapping[str, Any]) -> dict[str, Any]:
+    return {each: props[each] for each in _ASYNCHRONOUS if each in props}

@@ -42,6 +42,8 @@ class FunctionBuild:
     alias: lambda_.Alias | None
     dead_letter_queues: Mapping[str, sqs.IQueue]
     """Those that the user named, for imported queues."""
+    for_kinds: Mapping[str, Any]
+    """The props that only one kind reads."""
     access: Access = field(default_factory=Access)
     resources: dict[str, Resource] = field(default_factory=dict)
     """By `destination_id`."""
@@ -74,6 +76,24 @@ class FunctionBuild:
         self.triggers.append(mapping)
         return mapping
 
+    def add_failure_destination(
+        self, identifier: str, alias: lambda_.Alias | None, queue: sqs.IQueue, retries: int | None = None
+    ) -> Construct:
+        """For the asynchronous calls of an alias, or of the bare function."""
+        config = lambda_.CfnEventInvokeConfig
+        made = config(
+            self.scope,
+            identifier,
+            function_name=self.function.function_name,
+            qualifier=alias.alias_name if alias else "$LATEST",
+            maximum_retry_attempts=retries,
+            destination_config=config.DestinationConfigProperty(
+                on_failure=config.OnFailureProperty(destination=queue.queue_arn)
+            ),
+        )
+        made.node.add_dependency(*filter(None, [alias]))
+        return made
+
     def archive(self) -> Archive | None:
         if self.archives and self.shared.archive is None:
             self.shared.archive = Archive(self.shared, self.function, self.layer)
@@ -90,14 +110,14 @@ class FunctionBuild:
                 "kms:GenerateDataKey, or it cannot deliver a single message.",
             )
 
-    def output(self, consumer: Consumer, **addresses: Any) -> None:
+    def output(self, consumer: Consumer, through: lambda_.Alias | None = None, **addresses: Any) -> None:
         """Tell the `routed` command where a source is deployed."""
         source = consumer.source
         if source.name in self.scope.dead_letter_queues and (archive := self.archive()):
             addresses["archive"] = archive.bucket.bucket_name
         about: dict[str, Any] = {"source": source.name, "kind": source.kind, "function": self.plan.name}
         about |= {"default_key": key} if (key := getattr(source, "default_key", None)) else {}
-        about |= {"alias": self.alias.alias_name} if self.alias else {}
+        about |= {"alias": alias.alias_name} if (alias := through or self.alias) else {}
         if isinstance(source, Keyed) and (source.key_from, source.payload_from) != (KEY, None):
             about["places"] = source.layout[:3]
         about |= {} if source.package == OWN_KINDS + source.kind else {"package": source.package}

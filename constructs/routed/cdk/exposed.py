@@ -1,5 +1,6 @@
 """The real constructs that a RoutedFunction lists."""
 
+from aws_cdk import aws_apigatewayv2 as gateway
 from aws_cdk import aws_dynamodb as dynamodb
 from aws_cdk import aws_events as events
 from aws_cdk import aws_kinesis as kinesis
@@ -14,6 +15,8 @@ from constructs import Construct
 class Exposed(Construct):
     def __init__(self, scope: Construct, id: str) -> None:
         super().__init__(scope, id)
+        self.callers_alias: lambda_.Alias | None = None
+        """Through which only Invoke routes can be reached."""
         self.queues: dict[str, sqs.IQueue] = {}
         self.dead_letter_queues: dict[str, sqs.IQueue] = {}
         self.streams: dict[str, kinesis.IStream] = {}
@@ -21,6 +24,7 @@ class Exposed(Construct):
         self.subscriptions: dict[str, sns.CfnSubscription] = {}
         self.buses: dict[str, events.IEventBus] = {}
         self.buckets: dict[str, s3.IBucket] = {}
+        self.apis: dict[str, gateway.IHttpApi] = {}
         self.tables: dict[str, dynamodb.ITable] = {}
         self.failure_buckets: dict[str, s3.IBucket] = {}
         self.mappings: dict[str, lambda_.EventSourceMapping] = {}

@@ -5,6 +5,7 @@ from typing import Any
 
 import jsii
 from aws_cdk import Duration, RemovalPolicy, Stack
+from aws_cdk import aws_apigatewayv2 as gateway
 from aws_cdk import aws_cloudwatch as cloudwatch
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
@@ -53,6 +54,8 @@ class RoutedFunction(Exposed):
     :param options: By the source's name, what this stage sets otherwise than the registry.
     :param alias: The name of an alias on the newest version, which every trigger then calls.
     :param provisioned_concurrency: Of that alias.
+    :param http_authorizer: For the HTTP routes that are not public, or one for each API's name. Omitted, IAM.
+    :param cors: For the APIs that the construct creates.
     :param schedules: Expressions by key, which set or override the registry's. None turns a schedule off.
     :param runtime: Python 3.14 if omitted.
     :param architecture: ARM_64 if omitted.
@@ -81,6 +84,8 @@ class RoutedFunction(Exposed):
         options: Options | None = None,
         alias: str | None = None,
         provisioned_concurrency: int | None = None,
+        http_authorizer: gateway.IHttpRouteAuthorizer | Mapping[str, gateway.IHttpRouteAuthorizer] | None = None,
+        cors: gateway.CorsPreflightOptions | Mapping[str, Any] | None = None,
         schedules: Schedules | None = None,
         runtime: lambda_.Runtime | None = None,
         architecture: lambda_.Architecture | None = None,
@@ -172,6 +177,7 @@ class RoutedFunction(Exposed):
             *settings,
             self.alias,
             dead_letter_queues or {},
+            {"http_authorizer": http_authorizer, "cors": cors},
         )
         for warning in manifest.warnings:
             build.warn("model-mismatch", warning)
@@ -199,6 +205,20 @@ class RoutedFunction(Exposed):
                 alias,
             )
         )
+
+    @property
+    def invoke_arn(self) -> str:
+        """What callers of the `Invoke` routes call."""
+        return self._callers_alias().function_arn
+
+    def grant_invoke(self, grantee: iam.IGrantable) -> iam.Grant:
+        """Let it call `invoke_arn`, and so the `Invoke` routes and no other."""
+        return self._callers_alias().grant_invoke(grantee)
+
+    def _callers_alias(self) -> lambda_.Alias:
+        if self.callers_alias is None:
+            raise SynthError(f"{caller()}: {self.node.id} has nothing to invoke. Register a handler on Invoke().")
+        return self.callers_alias
 
     @property
     def grant_principal(self) -> iam.IPrincipal:

@@ -37,6 +37,8 @@ class DeployedSource:
     failure_queue: str | None = None
     archive: str | None = None
     alias: str | None = None
+    api: str | None = None
+    """The id of an HTTP API."""
     places: list[Any] | None = None
     """Of the key and the payload, if not the usual ones."""
 

@@ -41,6 +41,9 @@ def _serve(project: Project, emulator: Emulator, changes: "queue.SimpleQueue[str
                 say(f"For `routed send`, `status` and `dlq` in another shell:\n  unset AWS_PROFILE; export {settings}")
             logs = logs or LogFollower(emulator)
             logs.find_functions()
+            for name, url in emulator.urls().items():
+                say(f'The API "{name}" is at {url}')
+                say("  A route under IAM takes any signature here: curl -H 'Authorization: x' URL/PATH")
             say("Deployed. Following the logs and watching for changes; Ctrl-C stops.", "green")
         while changes.empty():
             if logs:

@@ -18,6 +18,7 @@ import boto3
 import botocore.config
 import botocore.session
 
+from routed.cli.deployed import DeployedSource, sources_in
 from routed.cli.output import MISUSED, CommandError, step
 from routed.cli.project import Project
 from routed.offline import ACCOUNT, REGION, bare_environment, offline_environment
@@ -61,6 +62,14 @@ class Emulator:
         core = botocore.session.Session(session_vars=_NO_PROFILE)
         session = boto3.Session(self.account, "test", region_name=self.region, botocore_session=core)
         return session.client(service, endpoint_url=self.endpoint, config=botocore.config.Config(proxies={}))
+
+    def sources(self) -> list[DeployedSource]:
+        pages = self.client("cloudformation").get_paginator("describe_stacks").paginate()
+        return [each for stack in pages.search("Stacks[]") for each in sources_in(stack)]
+
+    def urls(self) -> dict[str, str]:
+        """Of the HTTP APIs, by name. Those in the stacks' outputs are AWS's, and lead nowhere."""
+        return {each.source: f"{self.endpoint}/_aws/execute-api/{each.api}" for each in self.sources() if each.api}
 
     def deploy(self, project: Project) -> None:
         with step("Synthesizing"):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from routed.cli.deployed import sources_in
 from routed.cli.emulator import Emulator
 from routed.cli.output import say
 
@@ -22,10 +21,7 @@ class LogFollower:
         self._latest = 0
 
     def find_functions(self) -> None:
-        pages = self._emulator.client("cloudformation").get_paginator("describe_stacks").paginate()
-        functions = {
-            each.lambda_name: each.function for stack in pages.search("Stacks[]") for each in sources_in(stack)
-        }
+        functions = {each.lambda_name: each.function for each in self._emulator.sources()}
         client = self._emulator.client("lambda")
         for name, label in functions.items():
             settings = client.get_function_configuration(FunctionName=name).get("LoggingConfig", {})

@@ -10,7 +10,7 @@ from routed.bundling.requirements import requirements_of
 from routed.bundling.selection import collect
 from routed.bundling.target import Target
 from routed.cli.deployed import DeployedSource, Deployment
-from routed.cli.output import MISUSED, CommandError, print_json, say
+from routed.cli.output import MISUSED, CommandError, note, print_json, say
 from routed.cli.project import Project
 from routed.plan.description import Described
 from routed.plan.manifest import RouteInfo
@@ -19,9 +19,9 @@ from routed.registry.delivery import Reject
 from routed.registry.errors import PublishError, nearest
 from routed.registry.publisher import Sending
 from routed.runtime.aws.sending import sender_for
-from routed.runtime.route.decoding import text_of
+from routed.runtime.route.decoding import json_or_none, text_of
 from routed.runtime.route.keys import key_in_body, showable
-from routed.runtime.route.serializing import with_key
+from routed.runtime.route.serializing import as_text, with_key, within
 
 
 def send_message(
@@ -29,12 +29,15 @@ def send_message(
 ) -> None:
     deployed = deployment.sources(source)
     if instead := deployed[0].declared.how_to_send:
-        raise CommandError(f'only AWS sends to the {deployed[0].kind} "{source}". {instead}.', MISUSED)
+        raise CommandError(f'nothing can be sent to the {deployed[0].kind} source "{source}". {instead}.', MISUSED)
     try:
         body = text_of(data)
     except Reject as rejected:
         raise CommandError(f"nothing was sent: {rejected.reason}.", MISUSED) from None
 
+    layout, value = deployed[0].layout, json_or_none(body)
+    if layout.payload and isinstance(value, dict) and layout.payload[0] not in value:  # It is the payload alone.
+        body = as_text(within(layout.payload, body))
     receivers = _receivers(project.describe(), deployment.name, deployed, key, body)
     for _, function, route in receivers:
         code = collect(Path(function.entry), map(Path, function.include), "routed send", function.exclude)
@@ -47,6 +50,12 @@ def send_message(
         ):
             raise CommandError(f"nothing was sent: {function.plan.name} would reject it: {problem}.", MISUSED)
 
+        attributes = {**(sending.attributes or {}), **({layout.attribute: key} if layout.attribute and key else {})}
+        if route.source and route.source.filters_out(value, attributes):
+            note(
+                f"{function.plan.name} will not get it: it does not match the pattern of {route.source.label}.",
+                "yellow",
+            )
     addresses = {_address(target, route): (target, route) for target, _, route in receivers}
     if len(addresses) > 1:
         raise CommandError(f'several functions have their own "{source}". Choose one with --function.', MISUSED)

@@ -9,7 +9,7 @@ from typing import Any
 from routed.dead_letters.model import DeadLetter
 from routed.registry.delivery import Reject
 from routed.registry.layout import USUAL, Layout
-from routed.runtime.aws.sqs import REASON, group_of
+from routed.runtime.aws.sqs import MAX_ATTRIBUTES, REASON, group_of
 from routed.runtime.route.decoding import json_or_none, text_of
 from routed.runtime.route.keys import key_in
 from routed.runtime.settle.attempts import EXHAUSTED
@@ -18,6 +18,7 @@ from routed.runtime.wires.queues import SqsWire, attributes_of, sns_envelope
 from routed.runtime.wires.shards import ShardWire
 
 UNREADABLE = "unreadable: the object holds no records"
+_NO_ROOM = "its attributes left no room for a reason, which is in the function's log"
 _CONDITIONS = {"RetryAttemptsExhausted": EXHAUSTED, "RecordAgeExceeded": "it grew too old before it was handled"}
 
 
@@ -29,7 +30,8 @@ def from_message(message: Mapping[str, Any], wire: type[Wire], layout: Layout = 
     attributes, value = attributes_of(record, envelope), json_or_none(body)
     undelivered = attributes.get("ERROR_CODE") and f"AWS could not deliver it: {attributes['ERROR_CODE']}"
     failed_call = None if issubclass(wire, SqsWire) else attributes.get("ErrorMessage")
-    reason = str(attributes.pop(REASON, None) or undelivered or failed_call or EXHAUSTED)
+    is_full = len(record["messageAttributes"]) >= MAX_ATTRIBUTES
+    reason = str(attributes.pop(REASON, None) or undelivered or failed_call or (_NO_ROOM if is_full else EXHAUSTED))
     if not issubclass(wire, SqsWire):
         original, reason = _failed_invocation(value, reason)
         body, value = body if original is None else json.dumps(original), original

@@ -28,6 +28,7 @@ def consumer_problems(consumer: Consumer) -> Iterator[str]:
                 f"{route.where}: {route.handler} takes nothing, as only a schedule's handler may. "
                 f'Add a payload parameter, or give "{route.key}" a Schedule.'
             )
+        yield from (prefix + problem for problem in route.facts.get("problems", ()))
         if route.takes_batch and route.source.settles == "reply":
             yield f"{prefix}{route.handler} takes a Batch, but this source brings one message at a time."
         if not route.source.admits(route.key):

@@ -45,11 +45,12 @@ def _decorator_problems(decorator: Any) -> Iterator[str]:
 
 def _route(registry: EventRegistry, route: Route) -> RouteInfo:
     model, services = route.event_model, needed(route.handler.every_argument, registry.recipes)
+    facts = {name: fact for each in possible_sources(route) for name, fact in wire_class(each).facts(route).items()}
     return RouteInfo(
         key=route.key,
         source=route.source,
         handler=route.handler.name,
-        model=model and model_name(model),
+        model=facts.get("model", model and model_name(model)),
         schema=None if model in (str, bytes) else schema_of(route.adapter, "validation"),
         where=route.where,
         idempotent=bool(route.idempotent),
@@ -58,5 +59,5 @@ def _route(registry: EventRegistry, route: Route) -> RouteInfo:
         scoped=[
             f"{model_name(name)} for each {each.scope}" for name, each in services.items() if each.scope != "process"
         ],
-        facts={name: fact for each in possible_sources(route) for name, fact in wire_class(each).facts(route).items()},
+        facts=facts,
     )

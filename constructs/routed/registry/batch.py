@@ -19,26 +19,30 @@ class Batch(Sequence[T_co]):
         self.failures: dict[int, BaseException] = {}
         """By index."""
         self._loops: list[Iterator[T_co]] = []
-        self._indexed = 0
+        self._indexed = self._last_indexed = 0
 
     def fail(self, index: int, error: BaseException | Callable[[], BaseException]) -> None:
         """Fail one item, as if a handler of its own had raised `error`."""
         error = error() if isinstance(error, type) else error
         if not isinstance(error, BaseException):
             raise TypeError("Batch.fail needs an exception, such as Reject(reason) or Retry()")
+        if not (isinstance(index, int) and -len(self) <= index < len(self)):
+            raise TypeError("Batch.fail needs the index of an item, as enumerate(batch) gives it")
         self.failures.setdefault(range(len(self))[index], error)
 
     @property
     def reached(self) -> int:
         """How far the handler got, if it left its loop after a failure. It cannot have handled the rest."""
-        furthest = max([self._indexed, *(len(self) - length_hint(each) for each in self._loops)])
-        return furthest if self.failures and furthest else len(self)
+        stops = [self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
+        furthest = max([self._indexed, *stops]) if self.failures else 0
+        return min([furthest or len(self), *(stop for stop in stops if stop - 1 in self.failures)])
 
     def __len__(self) -> int:
         return len(self._payloads)
 
     def __iter__(self) -> Iterator[T_co]:
         self._loops.append(loop := iter(self._payloads))
+        self._last_indexed = 0
         return loop
 
     @overload
@@ -50,6 +54,7 @@ class Batch(Sequence[T_co]):
     def __getitem__(self, index: Any) -> Any:
         read = range(len(self))[index]
         self._indexed = max(self._indexed, (read if isinstance(read, int) else max(read, default=-1)) + 1)
+        self._last_indexed = read + 1 if isinstance(read, int) else 0
         return self._payloads[index]
 
     def __repr__(self) -> str:

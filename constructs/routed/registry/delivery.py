@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from routed.registry.errors import RoutedError
 
@@ -41,21 +41,32 @@ class Delivery:
         return isinstance(other, Delivery) and all(getattr(self, name) == getattr(other, name) for name in names)
 
 
+class View:
+    """A kind's own reading of a record, which its handlers and their services can take as they take a Delivery."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+
+
 class Reject(RoutedError):
     """Dead-letter this message now: another attempt would fail too."""
 
     safe = False
     """Whether the runtime wrote the reason, with no payload value in it, so that it needs no masking."""
+    invalid: Any = None
+    """The ValidationError that the runtime wrote it for."""
 
     def __init__(self, reason: str = "rejected by the handler") -> None:
         super().__init__(reason)
         self.reason = str(reason)
 
 
-def refusal(reason: str) -> Reject:
+def refusal(reason: str, invalid: Any = None) -> Reject:
     """The runtime's own Reject."""
     error = Reject(reason)
-    error.safe = True
+    error.safe, error.invalid = True, invalid
     return error
 
 

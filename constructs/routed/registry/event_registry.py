@@ -70,10 +70,11 @@ class EventRegistry:
             self._add(key, getattr(obj, name), model, source, idempotent, where)
         return None
 
-    def provide(self, service: Any, factory: Callable[..., Any], scope: Scope = "process") -> None:
+    def provide(self, service: Any, factory: Callable[..., Any], scope: Scope | None = None) -> None:
         """Give handlers registered from here on what `factory` makes, for a parameter annotated `service`.
 
-        It is made on first use within each `scope`. A factory that yields it runs on when the scope ends.
+        It is made on first use within each `scope`, by default the process. A factory that yields it must name its
+        scope, and runs on when that ends.
         """
         if early := next((route for route in self.routes if route.event_model == service), None):
             took = f"{early.handler.name} at {early.where} took {model_name(service)} for its payload"

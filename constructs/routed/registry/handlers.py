@@ -12,7 +12,7 @@ from types import UnionType
 from typing import Annotated, Any, ForwardRef, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from routed.registry.batch import Batch
-from routed.registry.delivery import Delivery
+from routed.registry.delivery import Delivery, View
 from routed.registry.errors import RegistryError
 
 PAYLOAD, CONTEXT, DELIVERY = "payload", "context", "delivery"
@@ -27,9 +27,15 @@ class BaseEventHandler(ABC):
         """Take the payload and, in any order, `context`, a `Delivery` and provided services."""
 
 
+class Named(NamedTuple):
+    """One of several values that a message brings."""
+
+    name: str
+
+
 class Argument(NamedTuple):
     role: object
-    """PAYLOAD, CONTEXT, DELIVERY or the type of a service."""
+    """PAYLOAD, a Named, CONTEXT, DELIVERY, a View's class or the type of a service."""
     keyword: str | None
     """None when it is passed by position."""
 
@@ -44,13 +50,16 @@ class Handler(NamedTuple):
     """The payload parameter's annotation, or None. Of a `Batch`, that of its items."""
     is_async: bool
     takes_batch: bool
+    inputs: tuple[Parameter, ...] = ()
+    """With `returns`, only on a source that names its inputs."""
+    returns: Any = Any
 
     @property
     def every_argument(self) -> tuple[Argument, ...]:
         return *(self.constructor or ()), *self.arguments
 
 
-def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Handler:
+def adapt(handler: Any, services: Container[object], *, has_model: bool, by_name: bool = False) -> Handler:
     """Work out a handler's shape, or raise RegistryError with the fix."""
     is_class = inspect.isclass(handler)
     function = handler if inspect.isroutine(handler) else getattr(handler, "handle", None if is_class else handler)
@@ -63,11 +72,20 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Hand
         raise RegistryError(f"{name} is a generator, so calling it would run none of its body. Remove the yield.")
 
     takes_self = is_class and inspect.isfunction(inspect.getattr_static(handler, "handle"))
-    parameters = _parameters(function, name)
+    parameters, returns = _signature(function, name)
     if takes_self and not parameters:
         raise RegistryError(f"{name}.handle takes no self. Write def handle(self, payload).")
     if takes_self and parameters[0].kind is not Parameter.VAR_POSITIONAL:
         parameters = parameters[1:]
+    constructor = _constructor(handler, name, services) if is_class else None
+    target = handler if is_class else function
+    if by_name:
+        named = [each for each in parameters if each.kind not in _VARIADIC]
+        roles = {each.name: _role(each, services) or Named(each.name) for each in named}
+        inputs = tuple(each for each in named if isinstance(roles[each.name], Named))
+        return Handler(
+            name, target, constructor, _arguments(named, roles), None, is_async(function), False, inputs, returns()
+        )
     arguments, annotation = _bind(name, parameters, services)
     takes_batch, annotation = unbatched(annotation)
     if isinstance(annotation, str):
@@ -77,8 +95,6 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool) -> Hand
                 "Import it at the top of the module, outside TYPE_CHECKING, or pass model=."
             )
         annotation = None
-    constructor = _constructor(handler, name, services) if is_class else None
-    target = handler if is_class else function
     return Handler(name, target, constructor, arguments, annotation, is_async(function), takes_batch)
 
 
@@ -86,14 +102,14 @@ def unbatched(annotation: Any) -> tuple[bool, Any]:
     """Whether it is a `Batch`, and what one message holds."""
     if isinstance(annotation, str):
         return re.match(r"(\w+\.)*Batch\[", annotation) is not None, annotation
-    bare = _bare(annotation)
-    return (True, next(iter(get_args(bare)), None)) if Batch in (bare, get_origin(bare)) else (False, annotation)
+    inner = bare(annotation)
+    return (True, next(iter(get_args(inner)), None)) if Batch in (inner, get_origin(inner)) else (False, annotation)
 
 
 def factory_arguments(factory: Any, name: str, services: Container[object]) -> tuple[Argument, ...]:
     """For the parameters that have no default."""
     try:
-        parameters = _parameters(factory, name)
+        parameters, _ = _signature(factory, name)
     except RegistryError:  # A built-in, such as dict.
         return ()
     required = [each for each in parameters if each.kind not in _VARIADIC and each.default is each.empty]
@@ -121,6 +137,10 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def is_view(role: object) -> bool:
+    return View in getattr(role, "__mro__", ())
+
+
 def is_generator(function: Any) -> bool:
     """Also under a decorator, such as `contextmanager`."""
     layers = function, innermost(function)
@@ -134,8 +154,8 @@ def innermost(function: Any) -> Any:
     return function if inspect.isroutine(function) else type(function).__call__
 
 
-def _parameters(function: Any, name: str) -> list[Parameter]:
-    """The parameters, with annotations resolved one by one. One that cannot be resolved stays a string."""
+def _signature(function: Any, name: str) -> tuple[list[Parameter], Callable[[], Any]]:
+    """The parameters, and a way to the return annotation. An annotation that cannot be resolved stays a string."""
     options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         from annotationlib import Format
@@ -146,7 +166,9 @@ def _parameters(function: Any, name: str) -> list[Parameter]:
     except ValueError:
         raise RegistryError(f"{name} has no signature to read. Wrap it in a function.") from None
     scope = getattr(innermost(function.__init__ if inspect.isclass(function) else function), "__globals__", {})
-    return [each.replace(annotation=_resolve(each.annotation, scope)) for each in signature.parameters.values()]
+    parameters = [each.replace(annotation=_resolve(each.annotation, scope)) for each in signature.parameters.values()]
+    returns = signature.return_annotation
+    return parameters, lambda: Any if returns is signature.empty else _resolve(returns, scope)
 
 
 def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
@@ -162,17 +184,19 @@ def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
         return annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else str(annotation)
 
 
-def _bare(annotation: Any) -> Any:
+def bare(annotation: Any) -> Any:
     """Without `Annotated` and `| None`."""
     parts = [each for each in get_args(annotation) if each is not type(None)]
     wraps = get_origin(annotation) is Annotated or (get_origin(annotation) in (Union, UnionType) and len(parts) == 1)
-    return _bare(parts[0]) if wraps else annotation
+    return bare(parts[0]) if wraps else annotation
 
 
 def _role(parameter: Parameter, services: Container[object]) -> object:
-    annotation = _bare(parameter.annotation)
+    annotation = bare(parameter.annotation)
     if annotation is Delivery:
         return DELIVERY
+    if is_view(annotation):
+        return annotation
     with suppress(TypeError):  # An annotation need not be hashable.
         if annotation in services:
             return annotation
@@ -191,8 +215,8 @@ def _bind(name: str, parameters: list[Parameter], services: Container[object]) -
     if payload:
         roles[payload.name] = PAYLOAD
     for each in unclaimed[1:]:
-        bare = each.annotation in (each.empty, Any)
-        if bare and (each.default is each.empty or each.default is None) and CONTEXT not in roles.values():
+        is_bare = each.annotation in (each.empty, Any)
+        if is_bare and (each.default is each.empty or each.default is None) and CONTEXT not in roles.values():
             roles[each.name] = CONTEXT
         elif each.default is each.empty:
             raise RegistryError(
@@ -217,7 +241,7 @@ def _arguments(parameters: list[Parameter], roles: dict[str, object]) -> tuple[A
 def _constructor(cls: Any, name: str, services: Container[object]) -> tuple[Argument, ...]:
     if cls.__init__ is object.__init__:
         return ()
-    named = [each for each in _parameters(cls.__init__, name)[1:] if each.kind not in _VARIADIC]
+    named = [each for each in _signature(cls.__init__, name)[0][1:] if each.kind not in _VARIADIC]
     roles = {each.name: _role(each, services) for each in named}
     for each in named:
         if roles[each.name] is None and each.default is each.empty:

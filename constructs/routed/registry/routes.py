@@ -77,7 +77,10 @@ def make_route(
         key = source.route_key(key)
     if not (isinstance(idempotent, bool) or callable(idempotent)) or is_async(idempotent):
         raise RegistryError(f"idempotent={idempotent!r} must be True or a plain function from the payload to a key.")
-    adapted = adapt(handler, services, has_model=model is not None)
+    by_name = source is not None and source.names_its_inputs
+    if by_name and (model is not None or idempotent):
+        raise RegistryError(f"{source and source.label} takes no model= and no idempotent=. Annotate its parameters.")
+    adapted = adapt(handler, services, has_model=model is not None, by_name=by_name)
     if not adapted.arguments and source is not None and source.needs_payload:
         raise RegistryError(f"{adapted.name} takes nothing, as only a schedule's handler may. Add a payload parameter.")
 

@@ -6,7 +6,16 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, NamedTuple, get_args
 
 from routed.registry.errors import RegistryError, quoted
-from routed.registry.handlers import CONTEXT, DELIVERY, Argument, factory_arguments, innermost, is_async, model_name
+from routed.registry.handlers import (
+    CONTEXT,
+    DELIVERY,
+    Argument,
+    factory_arguments,
+    innermost,
+    is_async,
+    is_view,
+    model_name,
+)
 
 Scope = Literal["process", "invocation", "message"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
@@ -23,9 +32,9 @@ class Recipe(NamedTuple):
     closes: bool
 
 
-def make_recipe(service: Any, factory: Any, scope: Scope, known: Mapping[Any, Recipe]) -> Recipe:
+def make_recipe(service: Any, factory: Any, scope: Scope | None, known: Mapping[Any, Recipe]) -> Recipe:
     name = f"the factory of {model_name(service)}"
-    if scope not in SCOPES:
+    if scope is not None and scope not in SCOPES:
         raise RegistryError(f"{name} has scope={scope!r}. Use one of {quoted(SCOPES)}.")
     if not callable(factory):
         raise RegistryError(f"{name} must be a function that returns or yields it, such as lambda: it.")
@@ -34,9 +43,14 @@ def make_recipe(service: Any, factory: Any, scope: Scope, known: Mapping[Any, Re
         raise RegistryError(f"{name} needs {model_name(service)} itself, directly or through another service.")
     body = innermost(factory)
     yields_async, yields = inspect.isasyncgenfunction(body), inspect.isgeneratorfunction(body)
+    if (yields or yields_async) and scope is None:
+        raise RegistryError(
+            f"{name} is a generator, and Lambda never ends a process in an orderly way, so the code after its yield "
+            'would not run. Give scope="message" or "invocation"; or scope="process", if that code need not run.'
+        )
     awaits = yields_async or is_async(factory) or is_async(body)
     made = _managed(factory, yields_async) if yields or yields_async else factory
-    recipe = Recipe(made, scope, arguments, awaits, yields or yields_async)
+    recipe = Recipe(made, scope or "process", arguments, awaits, yields or yields_async)
     _check_lifetimes({**known, service: recipe})
     return recipe
 
@@ -72,7 +86,7 @@ def _managed(factory: Any, awaits: bool) -> Callable[..., Any]:
 def _check_lifetimes(known: Mapping[Any, Recipe]) -> None:
     for service, recipe in known.items():
         for role, _ in recipe.arguments:
-            what, scope = _NEEDS.get(role) or (model_name(role), known[role].scope)
+            what, scope = _NEEDS.get(role) or (model_name(role), "message" if is_view(role) else known[role].scope)
             if SCOPES.index(scope) > SCOPES.index(recipe.scope):
                 raise RegistryError(
                     f"{model_name(service)} lives for the {recipe.scope}, but takes {what}, which lives only for the "

@@ -13,6 +13,8 @@ from routed.registry.options import OPTIONAL_KEY, Rule, is_attribute_name, is_pa
 T = TypeVar("T")
 DEFAULT_NAME = "default"
 """Of the source that takes the routes which name none."""
+CALLERS_ALIAS = "routed-invoke"
+"""What comes through this alias of a function is a direct call, whatever it looks like."""
 MIN_BACKSTOP = 50
 """The fewest deliveries with which slow handlers, throttles and neighbours' crashes dead-letter nothing."""
 
@@ -50,6 +52,8 @@ class Source:
     """Whether payloads come as typed values rather than as JSON."""
     starts_at_a_time: ClassVar[bool] = False
     """Whether reading can start at a given time."""
+    names_its_inputs: ClassVar[bool] = False
+    """Whether a message brings several values, which its wire gives to the handler's parameters by name."""
     responds: ClassVar[bool] = False
     """Whether the handler's result goes back to the sender."""
     how_to_send: ClassVar[str | None] = None
@@ -100,7 +104,7 @@ class Source:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.values().items() if name not in self.selectors}
+        return {name: value for name, value in vars(self).items() if name not in self.selectors}
 
     def route_key(self, key: str | None) -> str | None:
         """The key under which a route that was given `key` is registered."""
@@ -138,6 +142,10 @@ class Source:
     def admits(self, key: str | None) -> bool:
         """Whether the source's filter, if it has one, can let a message with this key through."""
         return True
+
+    def filters_out(self, payload: Any, attributes: Mapping[str, Any]) -> bool:
+        """Whether the source's filter is certain to keep such a message from the function."""
+        return False
 
     def selector(self) -> str:
         """In words, what picks a route's messages beyond its key."""
@@ -198,7 +206,7 @@ class Keyed(Source):
             "key_from": Rule(fits, places),
             "payload_from": Rule(
                 lambda value: value is None or (is_path(value) and self._is_apart_from_the_key()),
-                'the dotted path of a field, such as "data", that is not the key',
+                'a string with the dotted path of a field, such as "data", that is not the key',
             ),
         }
 

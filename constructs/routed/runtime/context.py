@@ -25,6 +25,8 @@ class Opener(Protocol):
     """What a source's wire tells about a message when asked."""
 
     source: Source
+    answers_with: tuple[type[BaseException], ...]
+    """Errors that are an answer to the sender, and no failure of the function's."""
     defers: bool
     """Whether opening a record only makes its payloads, since a route of the source takes a batch."""
     pools: bool
@@ -54,19 +56,26 @@ class Opener(Protocol):
 
 
 class Invocation:
+    provider: Provider | None = None
+    response: Any = None
     scope: Any = None
     """Its services, but for those that end with a lane."""
+
+    on_overrun: "Callable[[Sequence[Lane]], None] | None" = None
+    dead_lettered = 0
+    as_delivered: Mapping[str, Any] | None = None
+    """If decorators stand around the dispatcher: the records as they were before those saw them, by id."""
 
     def __init__(self, wire: Opener, context: Any, publishers: Sequence[Publisher[Any]] = ()) -> None:
         self.wire, self.context, self.publishers = wire, context, publishers
         self.deadline = Deadline(context)
-        self.provider: Provider | None = None
         self.lanes = [Lane(self)]
-        self.on_overrun: Callable[[Sequence[Lane]], None] | None = None
         self.failures: list[Failure] = []
-        self.dead_lettered = 0
         self.timings: dict[str | None, list[float]] = {}
-        self.response: Any = None
+
+    def original(self, record: Any) -> Any:
+        """What a dead letter must hold, since a redrive takes it through the decorators again."""
+        return self.as_delivered.get(self.wire.record_id(record), record) if self.as_delivered else record
 
     @property
     def request_id(self) -> str:

@@ -9,6 +9,8 @@ T = TypeVar("T")
 MAX_MARGIN_MS = 2000
 MAX_CALL_SECONDS = 10.0
 _NO_DEADLINE_MS = 900_000
+_FULL_MARGIN_FROM_MS = (MAX_MARGIN_MS - 20) * 20
+_NUMBERS = (int, float)
 
 
 class Runner(Protocol):
@@ -17,30 +19,36 @@ class Runner(Protocol):
 
 
 class Deadline:
+    _slowest = 0
+    overrun_at = inf
+
     def __init__(self, context: Any) -> None:
+        self._context = context
         self.remaining: Callable[[], int] = getattr(context, "get_remaining_time_in_millis", _no_deadline)
-        self.allowed = self.remaining()
-        if not isinstance(self.allowed, int | float):
-            self.remaining, self.allowed = _no_deadline, _NO_DEADLINE_MS
-        self.margin = min(self.allowed // 20 + 20, MAX_MARGIN_MS)
+        if not isinstance(allowed := self.remaining(), _NUMBERS):
+            self.remaining, allowed = _no_deadline, _NO_DEADLINE_MS
+        self.allowed = allowed
+        self.margin = margin = MAX_MARGIN_MS if allowed > _FULL_MARGIN_FROM_MS else allowed // 20 + 20
         """Milliseconds kept for storing dead letters and answering."""
-        self._slowest = 0
-        # Asking Lambda's context costs a tenth of a small record's validation. It counts real milliseconds, so once
-        # a millisecond is enough.
-        self.ask_every = 0.001 if type(context).__module__.startswith("awslambdaric") else 0.0
-        watched = self.allowed > self.margin and self.remaining is not _no_deadline
-        self.overrun_at = monotonic() + (self.allowed - self.margin) / 1000 if watched else inf
+        if allowed > margin and self.remaining is not _no_deadline:
+            self.overrun_at = monotonic() + (allowed - margin) / 1000
+
+    @property
+    def ask_every(self) -> float:
+        """Asking Lambda's context costs a tenth of a small record's validation. It counts real milliseconds, so once
+        a millisecond is enough."""
+        return 0.001 if type(self._context).__module__.startswith("awslambdaric") else 0.0
 
     def paced(self, records: Iterable[T], runner: Runner) -> Iterator[T]:
         """Yield the first record, then each next one while there is time to spare."""
-        runner.started_with = self.remaining()
-        ask_at = monotonic() + self.ask_every if runner.started_with > self._slowest + self.margin else 0.0
+        runner.started_with, every = self.remaining(), self.ask_every
+        ask_at = monotonic() + every if runner.started_with > self._slowest + self.margin else 0.0
         for record in records:
             yield record
             if monotonic() >= ask_at:
                 if self.spare(runner) <= 0:
                     return
-                ask_at = monotonic() + self.ask_every
+                ask_at = monotonic() + every
 
     def spare(self, runner: Runner) -> float:
         """Between messages: the seconds that would be left over if the next were as slow as the slowest so far."""

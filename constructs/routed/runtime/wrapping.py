@@ -7,7 +7,7 @@ from typing import Any
 
 from routed.registry.errors import DispatchError
 from routed.registry.event_registry import Wrapper
-from routed.registry.source import Source
+from routed.runtime.context import Opener
 
 Handler = Callable[[Any, Any], Any]
 
@@ -17,6 +17,7 @@ class _Call:
 
     records: int | None = None
     """How many it was given, once it has answered."""
+    originals: dict[str, Any] | None = None
     response: Any = None
     error: BaseException | None = None
 
@@ -24,7 +25,11 @@ class _Call:
 _current: ContextVar[_Call] = ContextVar("routed_call")
 
 
-def wrapped(dispatch: Handler, decorators: Sequence[Wrapper], source_of: Callable[[Any], Source | None]) -> Handler:
+def wrapped(
+    dispatch: Callable[[Any, Any, Any], Any],
+    decorators: Sequence[Wrapper],
+    wire_of: Callable[[Any, Any], Opener | None],
+) -> Handler:
     under_way: list[_Call] = []
 
     def handler(event: Any, context: Any) -> Any:
@@ -32,7 +37,7 @@ def wrapped(dispatch: Handler, decorators: Sequence[Wrapper], source_of: Callabl
         call = _current.get(under_way[0] if len(under_way) == 1 else _Call())
         call.records = call.error = None
         try:
-            call.response = dispatch(event, context)
+            call.response = dispatch(event, context, call.originals or {})
         except BaseException as error:
             call.error = error
             raise
@@ -44,7 +49,10 @@ def wrapped(dispatch: Handler, decorators: Sequence[Wrapper], source_of: Callabl
         decorated = decorator(decorated)
 
     def outermost(event: Any, context: Any) -> Any:
-        source, records, call = source_of(event), _count(event), _Call()
+        wire, records, call = wire_of(event, context), _count(event), _Call()
+        source = wire.source if wire else None
+        if wire and records and wire.source.settles != "reply" and "eventSourceARN" in event["Records"][0]:
+            call.originals = {wire.record_id(each): _copy(each) for each in event["Records"]}
         token = _current.set(call)
         under_way.append(call)
         try:
@@ -62,6 +70,11 @@ def wrapped(dispatch: Handler, decorators: Sequence[Wrapper], source_of: Callabl
         return answer if is_theirs else call.response
 
     return outermost
+
+
+def _copy(record: dict[str, Any]) -> dict[str, Any]:
+    """Deep enough for a body, a record's data and the attributes to be replaced."""
+    return {name: each.copy() if type(each) is dict else each for name, each in record.items()}
 
 
 def _count(event: Any) -> int:

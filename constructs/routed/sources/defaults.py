@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from types import ModuleType
+from typing import cast
 
+from routed.registry.delivery import View
 from routed.registry.errors import RegistryError, refuse
 from routed.registry.event_registry import EventRegistry, as_registry
+from routed.registry.handlers import is_view, model_name
 from routed.registry.routes import Route, RouteSet
 from routed.registry.services import needed, spans_messages
 from routed.registry.source import DEFAULT_NAME, Source
@@ -39,7 +42,7 @@ def admitted(registries: Iterable[EventRegistry]) -> Iterator[tuple[EventRegistr
         for route in registry.routes:
             try:
                 earlier.add(route)
-                _check_idempotency(route, registry)
+                _check_services(route, registry)
             except RegistryError as error:
                 refuse(route.where, error)
             else:
@@ -51,8 +54,12 @@ def possible_sources(route: Route) -> list[Source]:
     return [route.source] if route.source else [PRIVATE_QUEUE, UNSCHEDULED]
 
 
-def _check_idempotency(route: Route, registry: EventRegistry) -> None:
-    if route.idempotent and spans_messages(needed(route.handler.every_argument, registry.recipes).values()):
+def _check_services(route: Route, registry: EventRegistry) -> None:
+    recipes = needed(route.handler.every_argument, registry.recipes).values()
+    for role, _ in (*route.handler.every_argument, *(each for recipe in recipes for each in recipe.arguments)):
+        if is_view(role) and cast(View, role).kind != (route.source or PRIVATE_QUEUE).kind:
+            raise RegistryError(f"{route.handler.name} needs a {model_name(role)}, which its source does not have.")
+    if route.idempotent and spans_messages(recipes):
         raise RegistryError(
             f"{route.handler.name} is idempotent, so a message would count as done before its service commits at the "
             'end of the invocation, and be skipped if that fails. Provide the service with scope="message".'

@@ -114,7 +114,7 @@ class Cloud:
             self._loop = f'{function.name} is still publishing to "{name}" after {chain.hops} hops'
         return chain.after(function.name)
 
-    def invoke(self, function: Function, event: Any, chain: Chain = START) -> tuple[Any, str | None]:
+    def invoke(self, function: Function, event: Any, chain: Chain = START, alias: str = "") -> tuple[Any, str | None]:
         """The function's response, and its error if it failed."""
         if chain.lineage.count(function.name) >= MAX_RECURSION and not self._allow_recursion:
             raise HarnessError(
@@ -128,7 +128,7 @@ class Cloud:
             self._entered = function
         if self.chaos.replaces_sandbox():
             self.notes.pop(function, None)
-        context, noted = Context(function.name, self.clock.new_id(), function.timeout), len(self.failures)
+        context, noted = Context(function.name, self.clock.new_id(), function.timeout, alias), len(self.failures)
         self.running, response, error = Running(function, chain, context), None, None
         try:
             with suppress(Halt):

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
 from routed.registry.errors import PublishError
+from routed.registry.layout import at
 from routed.registry.publisher import Sending
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.sending import sender_for
@@ -80,6 +81,12 @@ class Fake:
         layout = source.layout
         if isinstance(payload, str | bytes):
             return payload
+        if (
+            layout.payload
+            and layout.field
+            and all(at(payload, each) is not None for each in (layout.payload, layout.field))
+        ):
+            return body_of(payload)  # A dict that is the whole body already.
         if not isinstance(payload, list) or (layout.attribute and not layout.payload):
             return within(layout.payload, body_of(payload))
         elements = (within(layout.payload, to_json(each).decode()) for each in json.loads(body_of(payload)))

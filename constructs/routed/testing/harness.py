@@ -26,6 +26,8 @@ from routed.runtime.provider import Failure
 from routed.runtime.route.decoding import parse, text_of
 from routed.runtime.route.keys import key_in_body
 from routed.runtime.route.payloads import PayloadReader
+from routed.sources.http import Http
+from routed.sources.http.fake import Client, Given, HttpResponse
 from routed.sources.schedule.fake import Scheduler
 from routed.testing.addressing import means, recipients, same_class, unknown_source
 from routed.testing.clock import Chaos, Clock
@@ -98,6 +100,11 @@ class Harness:
     def failures(self) -> list[Failure]:
         """Every failed attempt so far, each with its `key`, `reason` and `error`."""
         return list(self._cloud.failures)
+
+    @property
+    def http(self) -> Client:
+        """Calls the functions' HTTP routes, as in `harness.http.post("/orders", json=order, claims={})`."""
+        return Client(self._request)
 
     def send(
         self,
@@ -221,6 +228,12 @@ class Harness:
             raise DeadLettered(f"{subject} was rejected: {first.reason}\n{hint}") from first.error
         first.error.add_note(f"{subject} failed in its handler. {hint}")
         raise first.error
+
+    def _request(self, method: str, url: str, given: Given) -> HttpResponse:
+        __tracebackhide__ = True
+        with self._settling():
+            response: HttpResponse = self._cloud.fake(Http("/")).request(method, url, given)
+        return response
 
     def _context(self, method: str) -> Context:
         if self._cloud.running is None:

@@ -13,16 +13,13 @@ class Context:
     function_version, memory_limit_in_mb = "$LATEST", 512
     log_group_name = log_stream_name = "harness"
 
-    def __init__(self, function_name: str, aws_request_id: str, timeout: int) -> None:
+    def __init__(self, function_name: str, aws_request_id: str, timeout: int, alias: str = "") -> None:
+        self.invoked_function_arn = f"arn:aws:lambda:{REGION}:{ACCOUNT}:function:{function_name}{alias and ':'}{alias}"
         self.function_name, self.aws_request_id, self._timeout = function_name, aws_request_id, timeout
         self._spent: defaultdict[Lane | None, float] = defaultdict(float)
         self._overran: set[Lane] = set()
         self.ended: Exception | None = None
         """Why the process is gone, if it is."""
-
-    @property
-    def invoked_function_arn(self) -> str:
-        return f"arn:aws:lambda:{REGION}:{ACCOUNT}:function:{self.function_name}"
 
     def get_remaining_time_in_millis(self) -> int:
         return round((self._timeout - self.elapsed()) * 1000)

@@ -18,6 +18,14 @@ def test_an_order_is_stored_and_announced(harness, store):
     assert harness.published("sales") == [OrderAccepted(order_id="1001", total=Decimal("29.99"))]
 
 
+def test_an_order_is_taken_by_post_and_can_be_read(harness, store):
+    assert harness.http.get("/orders/1001", claims={}).status_code == 404
+    assert harness.http.post("/orders", json=ORDER).status_code == 401
+
+    assert harness.http.post("/orders", json=ORDER, claims={}).status_code == 202
+    assert harness.http.get("/orders/1001", claims={}).json() == {"status": "accepted", "total": "29.99"}
+
+
 @pytest.mark.routed(allow_failures=True)
 def test_a_cancellation_that_overtakes_its_order_waits_for_it(harness, store):
     harness.send("orders", CANCELLATION, ORDER)

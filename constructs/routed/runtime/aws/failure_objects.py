@@ -49,7 +49,9 @@ class FailureBucket(AwsStore):
                 "condition": "Rejected" if failure.permanent else "RetryAttemptsExhausted",
                 "approximateInvokeCount": 1,
             }
-            name, body = failure_object([failure.record], self._locate, request, "routed")
+            is_part = self._locate(failure.record).part >= 0
+            record = failure.record if is_part else invocation.original(failure.record)
+            name, body = failure_object([record], self._locate, request, "routed")
             data = json.dumps(body | {"routed": {"reason": failure.reason, "key": failure.key}}).encode()
             bucket = self._provider.wiring.buckets[invocation.wire.source.name]
             self._provider.call("s3", "put_object", Bucket=bucket, Key=name, Body=data, ContentType="application/json")

@@ -41,7 +41,7 @@ class SqsInbox(AwsStore):
             ]
 
     def renew(self, records: Sequence[Any]) -> list[Any]:
-        results = self._send("send_message_batch", self._arn, [sqs.copy_of(record, self._fifo) for record in records])
+        results = self._send("send_message_batch", self._arn, [self._copy_of(record) for record in records])
         return [record for record, result in zip(records, results, strict=True) if "Code" not in result]
 
     def retry_after(self, delays: Iterable[tuple[Any, float]]) -> None:
@@ -63,9 +63,12 @@ class SqsInbox(AwsStore):
                 stored.append(failure)
         return stored
 
+    def _copy_of(self, record: Any) -> sqs.Entry:
+        return sqs.copy_of(self._provider.invocation.original(record), self._fifo)
+
     def _copy(self, failure: Failure) -> sqs.Entry:
         """With as much of the reason as SQS has room for."""
-        entry = sqs.copy_of(failure.record, self._fifo)
+        entry = self._copy_of(failure.record)
         room = sqs.MAX_BYTES - sqs.entry_size(entry) - len(f"{sqs.REASON}String")
         reason = failure.reason.encode()[: max(room, 0)].decode(errors="ignore").strip()
         if reason and len(entry["MessageAttributes"].keys() - {sqs.REASON}) < sqs.MAX_ATTRIBUTES:

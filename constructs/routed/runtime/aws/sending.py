@@ -1,6 +1,7 @@
 """Publishes bodies: all are checked first, then sent in batches, with failed entries retried."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from math import ceil, isfinite
@@ -20,6 +21,7 @@ from routed.runtime.route.serializing import as_text, with_key
 
 RETRY_PAUSES = (0.05, 0.2, 0.8)
 LONGEST_DELAY = 900
+_NOT_FOR_SQS = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _TAKERS = {
     "group": "It keeps no order",
     "delay": "Only a standard queue can hold one message back",
@@ -142,7 +144,11 @@ class SqsSender(Sender):
         """None for a value that the destination does not take."""
         if isinstance(value, str | bytes):
             kind = "String" if isinstance(value, str) else "Binary"
-            return {"DataType": kind, f"{kind}Value": value} if value else None
+            return (
+                {"DataType": kind, f"{kind}Value": value}
+                if value and not (kind == "String" and re.search(_NOT_FOR_SQS, str(value)))
+                else None
+            )
         is_number = isinstance(value, int | float) and not isinstance(value, bool) and isfinite(value)
         return {"DataType": "Number", "StringValue": json.dumps(value)} if is_number else None
 
@@ -150,10 +156,13 @@ class SqsSender(Sender):
         label, attributes = self.source.label, dict(ours)
         for name, value in (self.sending.attributes or {}).items():
             if not is_attribute_name(name) or name == sqs.REASON:
-                raise PublishError(f"{label}: {name!r} cannot name an attribute. Use letters, digits and _ - .")
+                raise PublishError(
+                    f"{label}: {name!r} cannot name an attribute. Use letters, digits and _ - ., and not the "
+                    f"reserved {sqs.REASON}, AWS.* or Amazon.*."
+                )
             if (attribute := self.attribute(value)) is None:
                 raise PublishError(
-                    f'{label}: the attribute "{name}" needs a number, or text or bytes that are not empty.'
+                    f'{label}: the attribute "{name}" needs a number, or bytes or printable text, not empty.'
                 )
             if name == self.layout.attribute and ours.get(name, attribute) != attribute:
                 raise PublishError(f'{label}: the attribute "{name}" holds the key. Remove it.')

@@ -26,15 +26,19 @@ class Company:
     @cached_property
     def masker(self) -> Masker:
         wire = self._messages[0].lane.invocation.wire
-        wholes = {id(whole): whole for each in self._messages if (whole := each.whole or each)}.values()
-        public = {*wire.source.layout.field, *(showable(each.key) for each in self._messages)}
-        return Masker([each.payload for each in self._messages], [*map(wire.sent, wholes)], public)
+        items = [item for each in self._messages for item in each.parts or [each]]
+        wholes = {id(whole): whole for each in items if (whole := each.whole or each)}.values()
+        sent = [(wire.sent(each), [*each.attributes.values()]) for each in wholes]
+        public = {*wire.source.layout.field, *(showable(each.key) for each in items)}
+        return Masker([each.payload for each in items], sent, public)
 
 
 def note_failure(message: Message, error: BaseException, company: Company | None = None, shared: int = 0) -> Failure:
     """Log it and count it. `shared` is how many messages it befell, if several."""
     invocation, record = message.lane.invocation, message.record
-    error = _verdict(error)
+    error = _verdict(error, (Reject, Retry, *invocation.wire.answers_with))
+    if isinstance(error, invocation.wire.answers_with):
+        return failure_like(Failure("", None, error, "", True, 1, None), message)
     chain = list(chain_of(error))
     texts = _redacted(chain, company or Company([message]))
     deliberate = isinstance(error, Reject | Retry) or _is_safe(error)
@@ -113,11 +117,11 @@ def _is_safe(error: BaseException) -> bool:
     return isinstance(error, RoutedError) and getattr(error, "safe", False)
 
 
-def _verdict(error: BaseException) -> BaseException:
+def _verdict(error: BaseException, kinds: tuple[type[BaseException], ...]) -> BaseException:
     """The Reject or Retry that a task group wrapped, if it wrapped nothing else."""
     if isinstance(error, ExceptionGroup):
-        inner = [_verdict(each) for each in error.exceptions]
-        if any(all(isinstance(each, kind) for each in inner) for kind in (Reject, Retry)):
+        inner = [_verdict(each, kinds) for each in error.exceptions]
+        if any(all(isinstance(each, kind) for each in inner) for kind in kinds):
             return inner[0]
     return error
 

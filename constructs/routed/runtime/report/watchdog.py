@@ -23,6 +23,7 @@ class Watchdog:
         """Call it once the invocation is among those running."""
         if invocation.deadline.overrun_at < self._wakes_at:
             with self._alarm:
+                self._wakes_at = min(self._wakes_at, invocation.deadline.overrun_at)
                 if self._thread.ident is None:
                     self._thread.start()
                 self._alarm.notify()
@@ -30,7 +31,9 @@ class Watchdog:
     def _run(self) -> None:
         with self._alarm:
             while True:
-                self._wakes_at = inf  # From here on `watch` notifies, so an invocation that starts now is not missed.
+                # It keeps a time whose invocation has ended, or it would be woken for each of many short ones.
+                if self._wakes_at <= monotonic():
+                    self._wakes_at = inf  # From here on `watch` notifies, so one that starts now is not missed.
                 for invocation in tuple(running):
                     if invocation.deadline.overrun_at <= monotonic():
                         invocation.deadline.overrun_at = inf

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from routed.registry.event_registry import EventRegistry
-from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, is_async
+from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, Named, is_async, is_view
 from routed.registry.routes import Route
 from routed.registry.services import needed, spans_messages
 from routed.registry.source import Source
@@ -194,6 +194,10 @@ class CompiledRoute:
         role: Any = argument.role
         if role in _ARGUMENTS:
             value = _ARGUMENTS[role]
+        elif isinstance(role, Named):
+            value = f"message.payload[{role.name!r}]"
+        elif is_view(role):
+            value = f"{self._name(role)}(message.raw)"
         elif (supply := self._services.supply(role, self._registry.recipes)).is_plain:
             value = f"{self._name(supply.plainly(self.route.handler.is_async))}(message)"
         else:

@@ -22,12 +22,12 @@ def explain(error: ValidationError, fields: Container[str] = (), title: str | No
     return f"invalid {title or error.title}: {'; '.join(problems)}{more}"
 
 
-def first_errors(error: ValidationError, depth: int = 0) -> list[Any]:
-    """Up to five. As dicts, all of a great many would take more memory than the function has."""
+def first_errors(error: ValidationError, depth: int = 0, most: int = 5) -> list[Any]:
+    """Only the first. As dicts, all of a great many would take more memory than the function has."""
     brief: dict[str, Any] = {"include_url": False, "include_context": False, "include_input": False}
     few = error.error_count() < 1000
     errors = error.errors(**brief) if few else from_json(error.json(**brief)[:20_000], allow_partial=True)[:-1]
-    return [{"type": each["type"], "loc": tuple(each["loc"][depth:])} for each in errors[:5]]
+    return [each | {"loc": tuple(each["loc"][depth:])} for each in errors[:most]]
 
 
 def _is_index(part: object) -> bool:

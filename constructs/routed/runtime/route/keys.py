@@ -43,7 +43,10 @@ def may_escape(name: str, text: str) -> bool:
 
 def showable(key: Any) -> str | None:
     """The key, unless it looks like data that strayed into its place."""
-    return key if isinstance(key, str) and len(key) <= 256 and not re.search(r"[@{}\n]", key) else None
+    is_plain = (
+        isinstance(key, str) and len(key) <= 256 and not re.search(r"[@{}\n]|\d{12}", re.sub(r"/\{\w+\+?}", "", key))
+    )
+    return key if is_plain else None
 
 
 def unroutable(key: Hashable, known: Collection[str], layout: Layout) -> Reject:

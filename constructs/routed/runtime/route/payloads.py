@@ -86,7 +86,9 @@ class PayloadReader:
         }
         if (shorter := self._without(map(self._riders.__getitem__, blamed), text)) is not text:
             return self.read(shorter)
-        raise refusal(encoded_mistake(text) or explain(error, self.traits.names, self.validator.title, depth)) from None
+        raise refusal(
+            encoded_mistake(text) or explain(error, self.traits.names, self.validator.title, depth), error
+        ) from None
 
     def convert(self, value: Any) -> Any:
         """The payload for Python values that the source has typed already."""

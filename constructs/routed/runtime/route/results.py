@@ -5,15 +5,20 @@ from inspect import isasyncgen, isawaitable, isgenerator
 from types import MethodType
 from typing import Any
 
+from pydantic import BaseModel
+
 from routed.registry.delivery import Delivery
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN = {type(None), bool, int, float, str, bytes}
+"""Types of which no value can be pending work or a failure. Models join it as they are met."""
 _LAZY = (map, filter, zip, enumerate)
 
 
 def finish(result: Any) -> Any:
     """The result, once it has run. Not for the event loop's thread, on which it would wait."""
-    if type(result) in _PLAIN or not any(map(_is_pending, _parts(result))):
+    if type(result) in _PLAIN or (type(result) is dict and "batchItemFailures" not in result):
+        return result
+    if not any(map(_is_pending, _parts(result))):
         return _checked(result)
     from routed.runtime.route.loop import wait
 
@@ -60,6 +65,8 @@ def _checked(result: Any) -> Any:
             raise TypeError("middleware returned call_next without calling it, so the handler never ran")
         if isgenerator(each) or isasyncgen(each) or _is_lazy(each):
             raise TypeError("the handler returned a generator or a lazy iterator, whose work never ran")
+        if isinstance(each, BaseModel) and len(_PLAIN) < 1000 and not isawaitable(each):
+            _PLAIN.add(type(each))
     return result
 
 

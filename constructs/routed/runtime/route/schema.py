@@ -5,6 +5,7 @@ from typing import Any
 
 Node = Mapping[str, Any]
 _SEQUENCES = {"list", "tuple", "named-tuple", "set", "frozenset", "deque", "generator"}
+_OBJECTS = {"model", "typed-dict", "dataclass", "dict"}
 _NOT_SCHEMA = {"metadata", "serialization", "default", "expected"}
 
 
@@ -19,6 +20,8 @@ class Traits:
             [1, *map(len, unions)]
         )
         self.takes_array = self._is_sequence(schema)
+        self.is_structured = any(node["type"] in _OBJECTS for node in nodes) or self._nests_lists(nodes)
+        """Whether it is more than a plain value or a list of them."""
         outermost = list(self._outermost(schema))
         self._objects = [
             ({name for each in (node, *_fields(node)) for name in _field_names(each)}, _fields(node), extra)
@@ -52,6 +55,10 @@ class Traits:
         else:
             for each in self._within(node):
                 yield from self._outermost(each, extra, in_list)
+
+    def _nests_lists(self, nodes: list[Node]) -> bool:
+        inner = (each for node in nodes if node["type"] in _SEQUENCES for each in _walk(node.get("items_schema")))
+        return any(each.get("type") in _SEQUENCES for each in inner if isinstance(each.get("type"), str))
 
     def _is_sequence(self, node: Node) -> bool:
         return node["type"] in _SEQUENCES or any(map(self._is_sequence, self._within(node)))

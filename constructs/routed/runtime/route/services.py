@@ -6,8 +6,9 @@ Sync and async handlers share this code. For a sync one it never suspends, and `
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from routed.registry.delivery import View
 from routed.registry.handlers import CONTEXT, DELIVERY, Argument
 from routed.registry.services import Recipe, needed, spans_messages
 from routed.runtime.context import Halt, Message
@@ -126,8 +127,10 @@ class Supply:
         for role, keyword in recipe.arguments:
             if role in (DELIVERY, CONTEXT):
                 value = message if role == DELIVERY else message.lane.invocation.context
-            else:
+            elif role in self._needs:
                 value = await self._needs[role].get(message, own, on_loop)
+            else:
+                value = cast(type[View], role)(message.raw)
             if keyword:
                 named[keyword] = value
             else:

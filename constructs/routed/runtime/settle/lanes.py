@@ -28,7 +28,6 @@ class Settler(NamedTuple):
     """Where order holds."""
     holds: Callable[[Any], bool] | None = None
     """Whether a record waits behind a failed one."""
-    paced: bool = True
 
 
 def run_lane(

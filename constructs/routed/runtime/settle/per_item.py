@@ -148,6 +148,8 @@ class PerItem:
         self._invocation.dead_lettered += len(stored)
         for failure in stored:
             self._finish(failure.record)
+        if stored and self._invocation.as_delivered:  # A decorator may yet fail the invocation.
+            inbox.acknowledge([failure.record for failure in stored])
         return bool(stored)
 
     def _unsettled(self) -> list[Any]:

@@ -32,7 +32,7 @@ def run_records(lane: Lane, records: Iterable[Any], receive: Receive, settler: S
             lane.message = lane.sharing = None
     if holds := settler.holds:
         records = (record for record in records if not holds(record))
-    paced = lane.invocation.deadline.paced(records, lane) if settler.paced else records
+    paced = lane.invocation.deadline.paced(records, lane)
     return run_lane(lane, paced, settler.watched or receive, settler.finished, settler.failed)
 
 
@@ -42,7 +42,7 @@ class _Setback:
     def __init__(
         self, error: BaseException, culprit: Message | None, company: Company | None = None, shared: int = 0
     ) -> None:
-        self.error, self._culprit, self._company, self._shared = error, culprit, company, shared
+        self.error, self._culprit, self.company, self._shared = error, culprit, company, shared
         self.is_rejection = isinstance(error, Reject) and not shared
         self._noted: Failure | None = None
 
@@ -51,7 +51,7 @@ class _Setback:
             return failure_like(Failure("", None, self.error, str(self.error), False, 1, None, shared=True), message)
         if self._noted is None:
             self._noted = note_failure(
-                message if self._shared else self._culprit, self.error, self._company, self._shared
+                message if self._shared else self._culprit, self.error, self.company, self._shared
             )
             return self._noted
         message.lane.invocation.failures.append(failure := failure_like(self._noted, message))
@@ -76,6 +76,7 @@ class _Pool:
         self._runs: dict[CompiledRoute | None, _Run] = {}
         self._users: list[Message] = []
         """Of the lane's open scope."""
+        self._company = Company(self._users)
         self._most_users = UNLIMITED
         self._untold: list[Message] = []
         self._ask_at = 0.0
@@ -195,7 +196,7 @@ class _Pool:
         except (Halt, KeyboardInterrupt):
             raise
         except BaseException as error:
-            _blame(owners, error, items)
+            _blame(owners, error, items[0], Company(items))
             return error
         if route.takes_batch and message.payload.failures:
             self._note_verdicts(message.payload, items)
@@ -221,6 +222,8 @@ class _Pool:
         if used := scope is not None and scope.used:
             scope.used = False
             self._users += owners
+            for setback in (each.setback for each in owners if each.setback):  # Its text may quote an earlier user.
+                setback.company = self._company
             self._most_users = min(self._most_users, most)
         elif not (self._users and self._ordered):
             return await self._tell(messages)
@@ -232,15 +235,16 @@ class _Pool:
 
     async def _close(self, raised: BaseException | None) -> None:
         """End the lane's scope. If it does not end well, nothing that its users did can be counted on."""
-        lane, users, untold = self._lane, self._users, self._untold
+        lane, users, untold, company = self._lane, self._users, self._untold, self._company
         if not users:
             return
         self._users, self._untold, self._most_users = [], [], UNLIMITED
+        self._company = Company(self._users)
         await lane.move(to_loop=False)
         lane.message, lane.sharing = users[0], users if len(users) > 1 else None
         scope, lane.scope = lane.scope, None
         if error := await scope.close(raised, on_loop=False):
-            _blame(users, error, [item for each in users for item in each.parts or [each]])
+            _blame(users, error, users[0], company)
         await self._tell(untold)
 
     async def _tell(self, messages: list[Message]) -> None:
@@ -259,7 +263,7 @@ class _Pool:
 
     def _may_start(self) -> bool:
         """The first call always may. An open scope needs time to end."""
-        if self._begun and self._settler.paced and not self._out_of_time and monotonic() >= self._ask_at:
+        if self._begun and not self._out_of_time and monotonic() >= self._ask_at:
             self._ask_at = monotonic() + self._deadline.ask_every
             self._out_of_time = self._deadline.spare(self._lane) <= self._deadline.margin / 1000 * bool(self._users)
         self._begun = True
@@ -271,7 +275,7 @@ def _items(message: Message) -> Sequence[Message]:
     return () if message.setback else message.parts or [message] * (message.route is not None)
 
 
-def _blame(owners: list[Message], error: BaseException, items: list[Message]) -> None:
-    setback = _Setback(error, items[0], Company(items), len(owners) if len(owners) > 1 else 0)
+def _blame(owners: list[Message], error: BaseException, culprit: Message, company: Company) -> None:
+    setback = _Setback(error, culprit, company, len(owners) if len(owners) > 1 else 0)
     for each in owners:
         each.setback = each.setback or setback

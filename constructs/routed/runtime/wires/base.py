@@ -42,6 +42,9 @@ class Wire:
     routing: ClassVar[type[Router]] = Router
     unnamed: ClassVar[Match] = Match.POSSIBLE
     """Without wiring: how sure it is of such records from a resource with another name."""
+    answers_with: tuple[type[BaseException], ...] = ()
+    takes_callers: ClassVar[bool] = False
+    """Whether it gets what comes through the callers' alias."""
     marks: ClassVar[tuple[str, ...]] = ()
     """One of these is in any body for which `carried` gives something."""
 

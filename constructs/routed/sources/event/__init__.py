@@ -1,7 +1,7 @@
 """EventBridge events."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -67,6 +67,11 @@ class Event(Buffered):
             yield "a rule takes * literally, so it would never match. Register each source and detail type by its name."
         if self.pattern is not None:
             yield from pattern_problems(self.pattern) or self._pattern_problems(self.pattern)
+
+    def filters_out(self, payload: Any, attributes: Mapping[str, Any]) -> bool:
+        from routed.registry.patterns import matches
+
+        return self.pattern is not None and "detail" in self.pattern and not matches(self.pattern["detail"], payload)
 
     def selector(self) -> str:
         where = f" where {json.dumps(self.pattern, sort_keys=True, default=repr)}" if self.pattern else ""

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from routed.registry.source import CALLERS_ALIAS
 from routed.runtime.route.serializing import with_key
 from routed.testing.addressing import choose
 from routed.testing.errors import HarnessError
@@ -19,4 +20,4 @@ class InvokeFake(Fake):
             raise HarnessError("Lambda refuses a request that is not JSON.") from None
         if isinstance(request, dict):
             request = json.loads(with_key(body, recipient.source.layout.field, key))
-        return self.cloud.invoke(recipient.function, request)[0]
+        return self.cloud.invoke(recipient.function, request, alias=CALLERS_ALIAS)[0]

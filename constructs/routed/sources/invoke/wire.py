@@ -12,6 +12,8 @@ from routed.runtime.wires.base import Match, Wire, detail_type
 
 
 class InvokeWire(Wire):
+    takes_callers = True
+
     def match_direct(self, event: Any, origin: str | None) -> Match:
         is_event = detail_type(event) is not None and "source" in event
         if is_event and self.layout.field == ("detail-type",):  # It was asked to take these, if no other source does.

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_scheduler as scheduler
 from aws_cdk import aws_sqs as sqs
 
@@ -34,11 +33,10 @@ class ScheduleCdk(KindCdk):
 
         # Scheduler's own dead-letter queue catches only failed deliveries; a failed handler needs Lambda's.
         # Also with an alias, for the ticks that were on their way to the function when that was added.
-        retries = _retries(build, consumer, "ScheduleRetries", "$LATEST", failures_arn)
+        retries = build.add_failure_destination("ScheduleRetries", None, failures, consumer.max_attempts - 1)
         if alias := build.alias:
             identifier = construct_id("ScheduleRetries", alias.alias_name)
-            retries = _retries(build, consumer, identifier, alias.alias_name, failures_arn)
-            retries.node.add_dependency(alias)
+            retries = build.add_failure_destination(identifier, alias, failures, consumer.max_attempts - 1)
         if not (active := [(str(key), each) for each, key in consumer.declarations(Schedule)]):
             return
         role_arn = _role(build, failures).role_arn
@@ -65,22 +63,6 @@ class ScheduleCdk(KindCdk):
             )
             made.node.add_dependency(retries)  # A rate fires as soon as it is created.
             build.triggers.append(made)
-
-
-def _retries(
-    build: FunctionBuild, consumer: Consumer, identifier: str, qualifier: str, failures_arn: str
-) -> lambda_.CfnEventInvokeConfig:
-    config = lambda_.CfnEventInvokeConfig
-    return config(
-        build.scope,
-        identifier,
-        function_name=build.function.function_name,
-        qualifier=qualifier,
-        maximum_retry_attempts=consumer.max_attempts - 1,
-        destination_config=config.DestinationConfigProperty(
-            on_failure=config.OnFailureProperty(destination=failures_arn)
-        ),
-    )
 
 
 def _role(build: FunctionBuild, failures: sqs.IQueue) -> iam.Role:

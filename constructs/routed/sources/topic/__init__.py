@@ -1,7 +1,7 @@
 """SNS topics."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -38,6 +38,11 @@ class Topic(Keyed, Buffered):
             return True
         sent_as: list[dict[str, str]] = [{name: key}, *[{}] * (key == self.default_key)]
         return any(matches({name: self.pattern[name]}, each) for each in sent_as)
+
+    def filters_out(self, payload: Any, attributes: Mapping[str, Any]) -> bool:
+        from routed.registry.patterns import matches
+
+        return self.pattern is not None and not matches(self.pattern, attributes)
 
     def selector(self) -> str:
         return f"where {json.dumps(self.pattern, sort_keys=True, default=repr)}" if self.pattern else ""

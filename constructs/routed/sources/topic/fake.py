@@ -4,7 +4,6 @@ import json
 from base64 import b64encode
 from typing import Any
 
-from routed.registry.patterns import matches
 from routed.testing.fakes import BufferedFake
 from routed.testing.services import attributes_of
 
@@ -18,8 +17,7 @@ class TopicFake(BufferedFake):
             kept = {name: entry[name] for name in ("MessageGroupId", "MessageDeduplicationId") if name in entry}
             body = self._envelope(TopicArn, entry)
             for poller in self.cloud.listeners.get(TopicArn, ()):
-                pattern = poller.consumer.source.pattern
-                if not pattern or matches(pattern, _filterable(entry["MessageAttributes"])):
+                if not poller.consumer.source.filters_out(None, _filterable(entry["MessageAttributes"])):
                     poller.queue.send(kept | {"MessageBody": body}, chain)
         return {"Successful": PublishBatchRequestEntries}
 

@@ -1,0 +1,143 @@
+"""Routes of an API Gateway HTTP API."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import KW_ONLY
+from typing import ClassVar, Self
+
+from routed.registry.errors import RegistryError
+from routed.registry.options import FLAG, NAME, Rule, whole
+from routed.registry.source import Called, declaration
+
+MAX_SCOPES = 10
+USUAL_STATUS = 200
+_PARAMETER = r"\{([A-Za-z_][A-Za-z0-9_]*)(\+?)\}"
+
+
+@declaration
+class Http(Called):
+    """One method and path. A function's routes on one API are one source, which has the API's name."""
+
+    kind = "http"
+    selectors = ("path", "status", "public", "scopes", "method")
+    needs_payload = False
+    responds = names_its_inputs = True
+    how_to_send = "Call the API's URL"
+
+    path: str
+    _: KW_ONLY
+    status: int = USUAL_STATUS
+    public: bool = False
+    scopes: Sequence[str] = ()
+    api: str = "api"
+    method: str = "GET"
+
+    def __post_init__(self) -> None:
+        scopes = self.scopes.split() if isinstance(self.scopes, str) else self.scopes
+        object.__setattr__(self, "scopes", tuple(scopes))
+        if isinstance(self.status, int):  # Also an HTTPStatus.
+            object.__setattr__(self, "status", int(self.status))
+
+    @property
+    def name(self) -> str:
+        return self.api
+
+    @property
+    def resource(self) -> str:  # type: ignore[override]
+        return self.api
+
+    @property
+    def private(self) -> bool:
+        return False
+
+    @property
+    def label(self) -> str:
+        return f'{self.method} {self.path} of the API "{self.api}"'
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for name, _ in re.findall(_PARAMETER, str(self.path))]
+
+    @property
+    def shape(self) -> str:
+        """Equal for two routes that take the same requests."""
+        return re.sub(_PARAMETER, r"{\2}", f"{self.method} {self.path}")
+
+    def route_key(self, key: str | None) -> str:
+        own = f"{self.method} {self.path}"
+        if key not in (None, own):
+            raise RegistryError(f'{self.label} has the key "{key}", but its key is its method and path. Give it none.')
+        return own
+
+    def slot(self, key: str | None) -> Hashable:
+        return self.shape
+
+    def rules(self) -> dict[str, Rule]:
+        scopes = Rule(
+            lambda given: len(given) <= MAX_SCOPES and all(re.fullmatch(r"[!#-\[\]-z]{1,64}", str(it)) for it in given),
+            f"at most {MAX_SCOPES} scopes, each of up to 64 characters with no space",
+        )
+        path = Rule(lambda value: isinstance(value, str), 'a path such as "/orders/{order_id}"')
+        return {"path": path, "status": whole(200, 399), "public": FLAG, "scopes": scopes, "api": NAME}
+
+    def conflicts(self) -> Iterator[str]:
+        if self.public and self.scopes:
+            yield "it is public, so nothing would check its scopes. Remove one of the two."
+        if not self.path.startswith("/") or (self.path.endswith("/") and self.path != "/"):
+            yield f'a path starts with / and does not end with one. Write "/{self.path.strip("/")}".'
+        elif self.path != "/":
+            *inner, last = segments = self.path[1:].split("/")
+            for each in (
+                each for each in segments if not re.fullmatch(rf"[\w.~-][\w.~:-]*|{_PARAMETER}", each, re.ASCII)
+            ):
+                yield f'"{each}" is no part of a path. Use letters, digits and . _ ~ -, or a whole {{name}}.'
+            if any(each.endswith("+}") for each in inner):
+                yield f'only the last part of a path can take the rest of it, and "{last}" follows. Remove the +.'
+        if len(set(self.parameters)) < len(self.parameters):
+            yield "two parameters have one name. Rename one."
+
+    def rivalry(self, own: Sequence[tuple[Self, str | None]], other: Sequence[tuple[Self, str | None]]) -> str | None:
+        taken = {each.shape for each, _ in other}
+        return next((f"both claim {key}. Remove one." for each, key in own if each.shape in taken), None)
+
+    def selector(self) -> str:
+        access = "public" if self.public else f"scopes {' '.join(self.scopes)}" if self.scopes else "closed"
+        return access if self.status == USUAL_STATUS else f"{access}, {self.status}"
+
+    def drawn_as(self, key: str | None) -> tuple[str, str, str]:
+        return "HTTP API", self.api, str(key)
+
+
+class _Method(Http):
+    verb: ClassVar[str]
+
+    def __init__(
+        self,
+        path: str,
+        *,
+        status: int = USUAL_STATUS,
+        public: bool = False,
+        scopes: Sequence[str] = (),
+        api: str = "api",
+    ) -> None:
+        super().__init__(path, status=status, public=public, scopes=scopes, api=api, method=self.verb)
+
+
+class Get(_Method):
+    verb = "GET"
+
+
+class Post(_Method):
+    verb = "POST"
+
+
+class Put(_Method):
+    verb = "PUT"
+
+
+class Patch(_Method):
+    verb = "PATCH"
+
+
+class Delete(_Method):
+    verb = "DELETE"

@@ -1,0 +1,109 @@
+"""Sixty routes behind a JWT authorizer, after a real `cdk deploy`."""
+
+import json
+import threading
+import time
+from base64 import urlsafe_b64encode
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
+
+from routed.cli.emulator import running_emulator
+from tests.support.deployed import Deployed
+from tests.support.projects import ROOT, function_folder, write
+
+pytestmark = pytest.mark.emulator
+KEY = rsa.generate_private_key(65537, 2048)
+APP = """
+    from aws_cdk import App, CfnOutput, Stack
+    from aws_cdk.aws_apigatewayv2_authorizers import HttpJwtAuthorizer
+    from routed.cdk import RoutedFunction
+    app = App()
+    stack = Stack(app, "Everything")
+    authorizer = HttpJwtAuthorizer("Jwt", "{}", jwt_audience=["shop"])
+    function = RoutedFunction(stack, "F", entry="f", http_authorizer=authorizer)
+    CfnOutput(stack, "InvokeArn", value=function.invoke_arn)
+    app.synth()
+"""
+ROUTES = """
+    @r.on(Post("/orders/{customer}", status=202, scopes=["read", "write"]))
+    def place(customer: str, item: Item, request: Request, tags: list[str] = []):
+        return [customer, item.id, request.claims["sub"], tags]
+    @r.on(Put("/files/{path+}", public=True))
+    def echo(path: str, data: bytes) -> bytes:
+        return path.encode() + data
+    for n in range(58):
+        r.register(None, lambda: "here", source=Get(f"/{n}", public=True))
+    r.register(None, lambda request: "invoked", source=Invoke())
+"""
+
+
+def encoded(data):
+    return urlsafe_b64encode(data if isinstance(data, bytes) else json.dumps(data).encode()).decode().rstrip("=")
+
+
+class Issuer(BaseHTTPRequestHandler):
+    def do_GET(self):
+        key = {"kty": "RSA", "kid": "1", "e": "AQAB", "n": encoded(KEY.public_key().public_numbers().n.to_bytes(256))}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"keys": [key], "jwks_uri": f"http://{self.headers['Host']}/keys"}).encode())
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    with HTTPServer(("127.0.0.1", 0), Issuer) as server, running_emulator() as emulator:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        issuer = f"http://127.0.0.1:{server.server_port}"
+        root = write(
+            tmp_path_factory.mktemp("http"), {"app.py": APP.format(issuer), "cdk.json": '{"app": "python3 app.py"}'}
+        )
+        (root / "node_modules").symlink_to(ROOT / "node_modules")
+        function_folder(root / "f", ROUTES)
+        deployed = Deployed(emulator, root)
+        deployed.issuer = issuer
+        yield deployed
+        server.shutdown()
+
+
+def call(app, method, path, body=None, scope=None, kind="application/json"):
+    url, headers = urlsplit(app.emulator.urls()["api"]), {"content-type": kind}
+    if scope is not None:
+        claims = {"iss": app.issuer, "aud": "shop", "sub": "ada", "scope": scope, "exp": int(time.time()) + 600}
+        signed = f"{encoded({'alg': 'RS256', 'kid': '1'})}.{encoded(claims)}"
+        headers["authorization"] = (
+            f"Bearer {signed}.{encoded(KEY.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"
+        )
+    connection = HTTPConnection(url.netloc)
+    connection.request(method, url.path + path, body, headers)
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+def test_a_token_needs_every_scope(app):
+    def place(scope):
+        return call(app, "POST", "/orders/c1?tags=a,b&tags=c", '{"id": "7"}', scope)
+
+    assert place("read write") == (202, b'["c1","7","ada",["a,b","c"]]')
+    assert [place(scope)[0] for scope in (None, "other", "read")] == [401, 403, 403]
+
+
+def test_public_routes_and_binary_bodies(app):
+    assert call(app, "GET", "/57") == (200, b"here")
+    assert call(app, "PUT", "/files/a/b", b"\xff\0", kind="application/octet-stream") == (200, b"a/b\xff\0")
+
+
+def test_a_caller_of_invoke_arn_cannot_forge_a_request(app):
+    outputs = app.emulator.client("cloudformation").describe_stacks(StackName="Everything")["Stacks"][0]["Outputs"]
+    [arn] = (each["OutputValue"] for each in outputs if each["OutputKey"] == "InvokeArn")
+    forged = json.dumps({"routeKey": "GET /1", "requestContext": {"apiId": app.sources["api"].api}})
+    functions = app.emulator.client("lambda")
+    answers = [
+        json.load(functions.invoke(FunctionName=each, Payload=forged)["Payload"])
+        for each in (arn, app.sources["api"].lambda_name)
+    ]
+    assert (answers[0], answers[1]["body"]) == ("invoked", "here")

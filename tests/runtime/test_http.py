@@ -1,0 +1,374 @@
+"""HTTP routes, through the harness's gateway, and with events written by hand."""
+
+import asyncio
+import json
+import logging
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated, Literal
+from uuid import UUID
+
+import pytest
+from fastapi import FastAPI
+from hypothesis import given
+from hypothesis import strategies as st
+from mangum import Mangum
+from pydantic import BaseModel, Field
+from pydantic_core import to_jsonable_python
+
+from routed import (
+    Delete,
+    Delivery,
+    Dispatcher,
+    DispatchError,
+    EventRegistry,
+    Get,
+    HttpError,
+    Invoke,
+    Post,
+    Publisher,
+    Queue,
+    RegistryError,
+    Reject,
+    Request,
+    Response,
+    Retry,
+    Schedule,
+)
+from routed.testing import Harness
+from tests.support.events import Context, Item, batch, message
+
+
+class Line(BaseModel):
+    sku: str
+    quantity: int = Field(gt=0)
+    price: Decimal = Decimal(0)
+
+
+class Order(BaseModel):
+    lines: list[Line]
+
+
+class Receipt(BaseModel):
+    order_id: str = Field(serialization_alias="orderId")
+
+
+class Private(Receipt):
+    card: str
+
+
+def serving(source, handler, **options):
+    registry = EventRegistry()
+    registry.register(None, handler, source=source)
+    return Harness(registry, **options).http
+
+
+def event(key, path="/", query="", body=None, authorizer=None, **parameters):
+    method = key.partition(" ")[0]
+    http = {"method": method, "path": path, "sourceIp": "127.0.0.1"}
+    return {
+        **{"version": "2.0", "routeKey": key, "rawPath": path, "rawQueryString": query, "body": body},
+        **{"headers": {"content-type": "application/json"}, "pathParameters": parameters, "isBase64Encoded": False},
+        "requestContext": {"apiId": "a1", "requestId": "r1", "http": http, "authorizer": authorizer},
+    }
+
+
+def test_a_request_is_taken_and_what_it_publishes_is_run():
+    registry, seen = EventRegistry(), []
+    placed = registry.publishes(Queue("q"), "K", Item)
+    registry.provide(Publisher[Item], lambda: placed)
+    registry.register("K", seen.append, Item, source=Queue("q"))
+    registry.use(lambda delivery, call_next: seen.append(delivery.key) or call_next())
+
+    @registry.on(Post("/orders/{customer_id}", status=202, scopes=["orders/write"]))
+    def place(customer_id: str, order: Order, placed: Publisher[Item], dry_run: bool = False) -> Receipt:
+        placed.send(Item(id=f"{customer_id} {order.lines[0].price} {dry_run}"))
+        return Private(order_id="7", card="4111")
+
+    body = '{"lines": [{"sku": "a", "quantity": 1, "price": 0.12345678901234567891}]}'
+    response = Harness(registry).http.post("/orders/a%20b", content=body, claims={"scope": "x orders/write"})
+    assert (response.status_code, response.json(), response.headers["Content-Type"]) == (
+        202,
+        {"orderId": "7"},
+        "application/json",
+    )
+    assert seen == ["POST /orders/{customer_id}", "K", Item(id="a b 0.12345678901234567891 False")]
+
+
+class Colour(Enum):
+    RED = "red"
+
+
+def search(
+    shop: int,
+    page: Annotated[int, Field(ge=1)] = 1,
+    tags: list[str] | None = None,
+    ids: list[int] = [],  # noqa: B006
+    flag: bool = False,
+    day: date | None = None,
+    colour: Colour | None = None,
+    sort: Literal["up", "down"] = "up",
+    who: UUID | None = None,
+    ratio: float = 0.5,
+    text="none",
+):
+    return to_jsonable_python(dict(locals()))
+
+
+def create(name: str, order: Order, need: int):
+    return to_jsonable_python(dict(locals()))
+
+
+@pytest.fixture(scope="module")
+def rivals():
+    from fastapi import Query
+
+    ours, theirs = EventRegistry(), FastAPI()
+    ours.register(None, search, source=Get("/s/{shop}", public=True))
+    ours.register(None, create, source=Post("/c/{name}", public=True))
+    # FastAPI needs telling that a list is in the query.
+    listed = {name: Annotated[search.__annotations__[name], Query()] for name in ("tags", "ids")}
+    twin = type(search)(search.__code__, globals(), "search", search.__defaults__)
+    twin.__annotations__ = search.__annotations__ | listed
+    theirs.get("/s/{shop}")(twin)
+    theirs.post("/c/{name}")(create)
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    yield Dispatcher(ours), Mangum(theirs, lifespan="off")
+    loop.close()
+
+
+GOOD = '{"lines": [{"sku": "a", "quantity": "2", "price": "1.10"}], "more": 1}'
+QUERIES = """page=2 page=0 page=x page= page=1&page=3 page=2.0 page=2.5 page=%2B2 tags=a,b tags=a&tags=b tags=
+    ids=1&ids=2 ids=1,2 flag=true flag=1 flag=on flag=No flag=maybe flag day=2030-01-31
+    day=31.01.2030 colour=red colour=RED sort=down sort=left
+    who=00000000-0000-4000-8000-000000000001 who=1 ratio=1e3 ratio=1,5 text=a+b%26c text=%C3%A9 text=%zz text=
+    other=1 shop=9 &&""".split()  # noqa: SIM905
+REQUESTS = [
+    *(event("GET /s/{shop}", "/s/1", query, shop="1") for query in ("", *QUERIES)),
+    *(event("GET /s/{shop}", f"/s/{shop}", shop=shop) for shop in ("-3", "x", "1.5")),
+    *(
+        event("POST /c/{name}", "/c/n", query, body, name="n")
+        for query in ("need=1", "")
+        for body in (GOOD, "{}", "[]", "null", "", '{"lines": [{"sku": 1, "quantity": 0}]}')
+    ),
+]
+
+
+@pytest.mark.parametrize("request_", REQUESTS, ids=lambda it: f"{it['rawPath']}?{it['rawQueryString']} {it['body']}")
+def test_it_binds_as_fastapi_does(rivals, request_):
+    ours, theirs = (each(request_, Context()) for each in rivals)
+    assert ours["statusCode"] == theirs["statusCode"]
+    if ours["statusCode"] == 200:
+        assert json.loads(ours["body"]) == json.loads(theirs["body"])
+    else:
+        named = [".".join(filter(None, (each["in"], each["field"]))) for each in json.loads(ours["body"])["errors"]]
+        assert named == [".".join(map(str, each["loc"])) for each in json.loads(theirs["body"])["detail"]]
+
+
+@given(st.text(max_size=30), st.text(max_size=30) | st.sampled_from([GOOD, "[" * 500]))
+def test_no_query_or_body_is_a_server_error(query, body):
+    registry = EventRegistry()
+    registry.register(None, create, source=Post("/c/{name}", public=True))
+    assert Dispatcher(registry)(event("POST /c/{name}", "/c/n", query, body, name="n"))["statusCode"] in (200, 400, 422)
+
+
+@given(st.lists(st.text(), min_size=1, max_size=3), st.text(min_size=1))
+def test_what_a_client_sends_is_what_the_handler_gets(tags, text):
+    def echo(tags: list[str], size: Annotated[str, Field(alias="page-size")]):
+        return [tags, size]
+
+    assert serving(Get("/", public=True), echo).get("/", params={"tags": tags, "page-size": text}).json() == [
+        tags,
+        text,
+    ]
+
+
+def test_the_most_exact_path_wins():
+    registry = EventRegistry()
+    registry.register(None, lambda rest: f"rest {rest}", source=Get("/files/{rest+}", public=True))
+    registry.register(None, lambda name: f"name {name}", source=Get("/files/{name}", public=True))
+    registry.register(None, lambda: "new", source=Get("/files/new", public=True))
+    http = Harness(registry).http
+    assert [http.get(f"/files/{each}").text for each in ("new", "a", "a/b")] == ["new", "name a", "rest a/b"]
+    assert [each.status_code for each in (http.get("/files"), http.post("/files/a"))] == [404, 404]
+
+
+@pytest.mark.parametrize("sent", ['\ufeff{"a":  1} ', b"\x1f\x8b\xff"])
+def test_raw_bodies_go_both_ways_untouched(sent):
+    def as_text(body: str) -> str:
+        return body
+
+    async def as_bytes(data: bytes, request: Request) -> bytes:
+        assert data == request.body
+        return data
+
+    data = sent.encode() if isinstance(sent, str) else sent
+    assert serving(Post("/", public=True), as_bytes).post("/", content=sent).content == data
+    text = serving(Post("/", public=True), as_text).post("/", content=data)
+    assert (text.status_code, text.content == data) == ((200, True) if isinstance(sent, str) else (400, False))
+
+
+def test_a_request_and_a_response_in_full():
+    class User(str): ...
+
+    def user(request: Request):
+        return User(request.claims["sub"])
+
+    registry = EventRegistry()
+    registry.provide(User, user, scope="message")
+
+    @registry.on(Delete("/"))
+    def handle(request: Request, user: User, delivery: Delivery) -> Receipt | Response:
+        about = [user, request.headers["X-Trace"], request.cookies, request.claims["groups"], dict(delivery.attributes)]
+        return Response(about, 201, {"ETag": "1"}, ["seen=yes; Secure"])
+
+    given = {"headers": {"x-trace": "t"}, "cookies": {"a": "b=c"}, "claims": {"sub": "ada", "groups": ["a", "b"]}}
+    response = Harness(registry).http.delete("/", **given)
+    assert response.json() == ["ada", "t", {"a": "b=c"}, "[a b]", {}]
+    assert (response.status_code, response.headers["etag"], response.cookies) == (201, "1", {"seen": "yes"})
+
+
+def raising(error):
+    def handle(secret: str = ""):
+        raise error(secret)
+
+    return handle
+
+
+def wrong_result() -> Receipt:
+    return {"id": "hunter2"}
+
+
+@pytest.mark.parametrize(
+    ("handler", "status", "detail", "logged"),
+    [
+        (raising(lambda secret: HttpError(404, "no such order")), 404, "no such order", "answered with 404"),
+        (raising(Reject), 422, "hunter2", "answered with 422"),
+        (raising(lambda secret: Retry(secret, after=1.5)), 503, None, "is to be retried: ***"),
+        (raising(KeyError), 500, None, "KeyError: '***'"),
+        (raising(SystemExit), 500, None, "SystemExit: ***"),
+        (wrong_result, 500, None, "invalid Receipt: order_id: missing"),
+        (lambda secret: Response(headers={"a": f"{secret}\r\nb: c"}), 500, None, "holds a line break"),
+        (lambda: '"' * 3_200_000, 500, "Lambda returns at most 6,291,456", "the response is 6,400,"),
+        (lambda: b"\0" * 5_000_000, 500, "Lambda returns at most", "Lambda returns at most"),
+    ],
+)
+def test_errors_are_problems(handler, status, detail, logged, caplog):
+    with caplog.at_level(logging.INFO):
+        response = serving(Get("/", public=True), handler, allow_failures=status >= 500).get("/?secret=hunter2")
+    problem = response.json()
+    assert (response.status_code, problem["status"], response.headers["content-type"]) == (
+        status,
+        status,
+        "application/problem+json",
+    )
+    assert detail in problem["detail"] if detail else "detail" not in problem
+    assert (logged in caplog.text, problem["request_id"] in caplog.text, "hunter2" in caplog.text) == (
+        True,
+        True,
+        False,
+    )
+    assert response.headers.get("retry-after") == ("2" if status == 503 else None)
+
+
+def test_bad_input_names_its_fields_and_fails_no_test():
+    http = serving(Post("/c/{name}", public=True), create)
+    assert http.post("/c/n?need=1", content="{").status_code == 400
+    problem = http.post("/c/n", json={"lines": [{"sku": "a", "quantity": 0}]}).json()
+    assert problem["detail"] == "need: Field required; lines.0.quantity: Input should be greater than 0"
+    assert [
+        serving(each, lambda: None).post("/", claims={}).status_code for each in (Post("/"), Post("/", status=202))
+    ] == [204, 202]
+
+
+@pytest.mark.parametrize("scope", ["message", "invocation"])
+def test_an_error_rolls_back_and_a_failed_commit_is_a_500(scope):
+    registry, log = EventRegistry(), []
+
+    def transaction():
+        try:
+            yield Item(id="")
+        except HttpError:
+            log.append("rolled back")
+        else:
+            raise ConnectionError
+
+    registry.provide(Item, transaction, scope=scope)
+
+    @registry.on(Get("/", public=True))
+    def handle(work: Item, refuse: bool):
+        if refuse:
+            raise HttpError(409)
+
+    http = Harness(registry, allow_failures=True).http
+    assert ([http.get("/", params={"refuse": each}).status_code for each in (True, False)], log) == (
+        [409, 500],
+        ["rolled back"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("scopes", "authorizer", "status"),
+    [
+        ((), None, 401),
+        ((), {}, 401),
+        ((), {"iam": {"userArn": "arn"}}, 204),
+        ((), {"lambda": None}, 204),
+        (("a", "b"), {"iam": {"userArn": "arn"}}, 403),
+        (("a", "b"), {"jwt": {"claims": {"scope": "a"}, "scopes": ["a"]}}, 403),
+        (("a", "b"), {"jwt": {"claims": {"scope": "b a"}, "scopes": None}}, 204),
+        (("a", "b"), {"jwt": {"claims": {"scp": "[a b]"}, "scopes": ["a"]}}, 204),
+    ],
+)
+def test_the_function_fails_closed(scopes, authorizer, status):
+    registry = EventRegistry()
+    registry.register(None, lambda: None, source=Get("/", scopes=scopes))
+    assert Dispatcher(registry)(event("GET /", authorizer=authorizer))["statusCode"] == status
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [event("GET /", authorizer={"iam": {}}), batch(message("1")), {"detail-type": "K", "source": "aws.scheduler"}],
+)
+def test_what_comes_through_the_callers_alias_reaches_only_invoke(forged):
+    registry, seen = EventRegistry(), []
+    for key, source in ((None, Get("/")), ("K", Queue("q")), ("K", Schedule("rate(1 day)"))):
+        registry.register(key, lambda payload=None, source=source: seen.append(source.kind), source=source)
+    context = Context()
+    context.invoked_function_arn += ":routed-invoke"
+    with pytest.raises(DispatchError, match="no Invoke route"):
+        Dispatcher(registry)(forged, context)
+    registry.register(None, lambda payload: seen.append("invoke"), source=Invoke())
+    dispatch = Dispatcher(registry)
+    dispatch(forged, Context())
+    dispatch(forged, context)
+    assert (len(seen), seen[0] != "invoke", seen[1]) == (2, True, "invoke")
+
+
+def two_bodies(one: Order, other: Line): ...
+
+
+def takes_request(item: Item, request: Request): ...
+
+
+@pytest.mark.parametrize(
+    ("source", "handler", "said"),
+    [
+        (Get("/a/{id}"), lambda: None, 'has no parameter "id"'),
+        (Get("/a/{order}"), create, '"order" is in the path'),
+        (Get("/a"), create, "which a GET does not have"),
+        (Post("/a"), two_bodies, "cannot both be the body"),
+        (Get("a/"), lambda: None, 'Write "/a"'),
+        (Get("/a/<id>"), lambda: None, '"<id>" is no part of a path'),
+        (Get("/a/:id"), lambda: None, '":id" is no part of a path'),
+        (Get("/{a+}/b"), lambda a: None, "only the last part"),
+        (Get("/", public=True, scopes=["a"]), lambda: None, "nothing would check its scopes"),
+        (Get("/", scopes=list("abcdefghijk")), lambda: None, "at most 10 scopes"),
+        (Queue("q"), takes_request, "needs a Request, which its source does not have"),
+    ],
+)
+def test_mistakes_are_refused(source, handler, said):
+    with pytest.raises(RegistryError) as raised:
+        serving(source, handler)
+    assert said in str(raised.value)
