@@ -91,7 +91,14 @@ def test_the_layer_has_the_targets_wheels_and_only_the_runtime(machine):
         "runtime",
         "sources",
     }
-    assert {each.name for each in python.glob("routed/sources/*/*.py")} == {"__init__.py", "wire.py", "kpl.py"}
+    assert {each.name for each in python.glob("routed/sources/*/*.py")} == {
+        "__init__.py",
+        "wire.py",
+        "kpl.py",
+        "binding.py",
+        "messages.py",
+        "responses.py",
+    }
     assert not list(python.glob("aws_lambda_powertools*"))
     assert all(
         path.stat().st_nlink == 1

@@ -66,7 +66,11 @@ def test_an_error_is_one_line(tmp_path, arguments, status, words):
 
 def test_routes_lists_the_example_with_its_next_runs():
     orders, insights = json.loads(routed("routes", "--json").stdout)
-    [source] = orders["sources"]
+    api, source = orders["sources"]
+    assert [(each["key"], each["model"], each["selector"]) for each in api["routes"]] == [
+        ("GET /orders/{order_id}", None, "closed"),
+        ("POST /orders", "OrderPlaced", "closed, 202"),
+    ]
     assert [(each["key"], each["model"]) for each in source["routes"]] == [
         ("Order.Cancelled", "OrderCancelled"),
         ("Order.Placed", "OrderPlaced"),

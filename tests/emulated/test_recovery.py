@@ -39,7 +39,7 @@ def test_a_broken_handler_fills_the_dead_letters_and_looking_removes_nothing(app
     assert "\\x9b2J[red]" in app.routed("dlq", "show", "jobs", "--key", "Once")
     assert "16 more" in app.routed("dlq", "list", "ordered")
     status = {each["source"]: each["dead_letters"] for each in app.routed("status", "--json")}
-    assert (status["jobs"], status["ordered"], status["feed"], status["invoke"]) == (1002, 26, 0, None)
+    assert (status["jobs"], status["ordered"], status["feed"], status["invoke"]) == (1002, 26, 0, 0)
 
 
 def test_a_redrive_ends_although_its_messages_fail_again(app):

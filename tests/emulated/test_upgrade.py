@@ -75,7 +75,10 @@ def test_messages_and_dead_letters_outlast_an_upgrade(commit, tmp_path, monkeypa
         set_polling(app, True)
 
         app.sources = app.read_sources()
-        assert {name: replace(each, archive=None) for name, each in app.sources.items()} == before
+        added = {"invoke": {"alias": None, "failure_queue": None}}
+        assert {
+            name: replace(each, archive=None, **added.get(name, {})) for name, each in app.sources.items()
+        } == before
         for source in (*POLLED, "schedules"):
             assert "Redrove 1 " in app.routed("dlq", "redrive", source)
         for source in POLLED:
