@@ -57,6 +57,7 @@ def test_functions_share_an_api_that_is_closed_logged_and_passes_the_linters(add
     assert "$context.requestId" in one(template, "ApiGatewayV2::Stage")["AccessLogSettings"]["Format"]
     assert one(template, "ApiGatewayV2::Api")["CorsConfiguration"] == {
         "AllowOrigins": cors["allow_origins"],
+        "AllowMethods": ["GET", "POST", "PUT", "PATCH", "DELETE"],
         "MaxAge": 3600,
     }
     assert one(template, "CloudWatch::Alarm", "GServerErrors")["MetricName"] == "5xx"
@@ -105,6 +106,8 @@ def with_own_route(stack):
         (lambda add, stack: [add(http(f'Get("/{n}")'), n, http_authorizer=jwt()) for n in "FG"], "the same object"),
         (lambda add, stack: [add(http(f'Get("/{n}")'), n, cors={"allow_origins": [n]}) for n in "FG"], "differs"),
         (lambda add, stack: add(http(*(f'Get("/{n}")' for n in range(301)))), "has 301 routes, and its quota is 300"),
+        (lambda add, stack: add(http('Get("/a")'), http_authorizer={"apii": jwt()}), 'but the APIs are "api"'),
+        (lambda add, stack: add(http('Get("/a")'), cors={"allow_origin": "*"}), 'The nearest is "allow_origins"'),
         (lambda add, stack: add(http('Get("/a")')).invoke_arn, "has nothing to invoke"),
     ],
 )

@@ -372,3 +372,45 @@ def test_mistakes_are_refused(source, handler, said):
     with pytest.raises(RegistryError) as raised:
         serving(source, handler)
     assert said in str(raised.value)
+
+
+def test_a_service_that_is_provided_too_late_is_not_left_to_the_caller():
+    registry = EventRegistry()
+    registry.register(None, create, source=Post("/{name}"))
+    with pytest.raises(RegistryError, match="Provide it earlier"):
+        registry.provide(Order, dict)
+
+
+class Outer(BaseModel):
+    receipt: Receipt
+
+
+def test_nothing_gets_past_the_annotation_and_a_bad_result_commits_nothing():
+    registry, commits = EventRegistry(), []
+
+    def transaction():
+        yield Item(id="")
+        commits.append("done")
+
+    registry.provide(Item, transaction, scope="message")
+    registry.use(lambda delivery, call_next: Response(call_next(), headers={"x-own": "1"}))
+
+    @registry.on(Get("/", public=True, status=201))
+    async def handle(work: Item, sound: bool) -> Outer:
+        private = Private(order_id="1", card="4111")
+        return Outer.model_construct(receipt=private if sound else private.model_dump())
+
+    http = Harness(registry, allow_failures=True).http
+    good, bad = (http.get("/", params={"sound": each}) for each in (True, False))
+    assert (good.status_code, good.json(), good.headers["x-own"]) == (201, {"receipt": {"orderId": "1"}}, "1")
+    assert (good.headers["content-type"], bad.status_code, commits) == ("application/json", 500, ["done"])
+
+
+def test_defaults_are_not_shared_numbers_can_be_chosen_and_raw_bodies_have_bounds():
+    def handle(body: Annotated[bytes, Field(max_length=2)], size: Literal[1, 2] = 1, seen: list[int] = []):  # noqa: B006
+        seen.append(size)
+        return seen
+
+    http = serving(Post("/", public=True), handle)
+    assert [http.post(url).json() for url in ("/", "/?size=2")] == [[1], [2]]
+    assert http.post("/", content=b"abc").json()["errors"][0]["code"] == "bytes_too_long"

@@ -43,7 +43,8 @@ def _serve(project: Project, emulator: Emulator, changes: "queue.SimpleQueue[str
             logs.find_functions()
             for name, url in emulator.urls().items():
                 say(f'The API "{name}" is at {url}')
-                say("  A route under IAM takes any signature here: curl -H 'Authorization: x' URL/PATH")
+                signing = f"--aws-sigv4 aws:amz:{emulator.region}:execute-api --user {emulator.account}:test"
+                say(f"  For a route under IAM: curl {signing} {url}/PATH")
             say("Deployed. Following the logs and watching for changes; Ctrl-C stops.", "green")
         while changes.empty():
             if logs:

@@ -76,7 +76,7 @@ class EventRegistry:
         It is made on first use within each `scope`, by default the process. A factory that yields it must name its
         scope, and runs on when that ends.
         """
-        if early := next((route for route in self.routes if route.event_model == service), None):
+        if early := next((route for route in self.routes if service in route.models), None):
             took = f"{early.handler.name} at {early.where} took {model_name(service)} for its payload"
             refuse(caller(), f"{took}. Provide it earlier.")
         try:

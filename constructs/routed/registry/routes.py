@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from routed.registry.errors import RegistryError
-from routed.registry.handlers import Handler, adapt, is_async, model_name, unbatched
+from routed.registry.handlers import Handler, adapt, bare, is_async, model_name, unbatched
 from routed.registry.source import DEFAULT_NAME, Source
 
 Idempotent = bool | Callable[[Any], object]
@@ -24,6 +24,11 @@ class Route(NamedTuple):
     adapter: TypeAdapter[Any] | None
     idempotent: Idempotent
     where: str
+
+    @property
+    def models(self) -> list[Any]:
+        """Of all that a sender supplies."""
+        return [self.event_model, *(bare(each.annotation) for each in self.handler.inputs)]
 
     @property
     def source_name(self) -> str:

@@ -1,6 +1,5 @@
 """What each kind's `fake.py` provides: its resources in the harness, and their producer."""
 
-import json
 from collections.abc import Container, Hashable
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
@@ -11,7 +10,7 @@ from pydantic_core import to_json
 from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
 from routed.registry.errors import PublishError
-from routed.registry.layout import at
+from routed.registry.layout import Layout, at
 from routed.registry.publisher import Sending
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.sending import sender_for
@@ -81,15 +80,9 @@ class Fake:
         layout = source.layout
         if isinstance(payload, str | bytes):
             return payload
-        if (
-            layout.payload
-            and layout.field
-            and all(at(payload, each) is not None for each in (layout.payload, layout.field))
-        ):
-            return body_of(payload)  # A dict that is the whole body already.
         if not isinstance(payload, list) or (layout.attribute and not layout.payload):
-            return within(layout.payload, body_of(payload))
-        elements = (within(layout.payload, to_json(each).decode()) for each in json.loads(body_of(payload)))
+            return _wrapped(layout, payload)
+        elements = (_wrapped(layout, to_json(each).decode() if isinstance(each, str) else each) for each in payload)
         keyed = (each if layout.attribute else with_key(each, layout.field, key) for each in elements)
         return f"[{','.join(map(as_text, keyed))}]"
 
@@ -127,6 +120,12 @@ class BufferedFake(Fake):
 class ShardedFake(Fake):
     def consume(self, function: Function, consumer: Consumer) -> None:
         self.listen(ShardPoller(self.cloud, function, consumer))
+
+
+def _wrapped(layout: Layout, payload: Any) -> str | bytes:
+    """A dict that has the key and the payload in their places is a whole body already."""
+    is_whole = layout.field and all(at(payload, path) is not None for path in (layout.payload, layout.field))
+    return within(() if is_whole else layout.payload, body_of(payload))
 
 
 def body_of(payload: Any) -> str | bytes:

@@ -33,7 +33,7 @@ from routed.registry.routes import Route
 from routed.registry.services import needed, spans_messages
 from routed.registry.source import Source
 from routed.runtime.context import Message
-from routed.runtime.route.layers import around_async, marking_async_return, marking_return, once
+from routed.runtime.route.layers import around_async, marking_async_return, marking_return, once, shaped, shaped_async
 from routed.runtime.route.payloads import PayloadReader
 from routed.runtime.route.results import finish, finish_async
 from routed.runtime.route.services import Services, Supply, at_once, with_services
@@ -81,6 +81,9 @@ class _Call(NamedTuple):
 class CompiledRoute:
     """Compiled on first use, so that a cold start pays only for the routes that it meets."""
 
+    shape: Callable[[Any], Any] | None = None
+    """If its wire sets one: makes the answer from the result, before a service commits or middleware sees it."""
+
     def __init__(
         self, route: Route, source: Source, registry: EventRegistry, services: Services, *, timed: bool, defers: bool
     ) -> None:
@@ -94,6 +97,10 @@ class CompiledRoute:
             "bind": MethodType,
             "route": self,
         }
+
+    @property
+    def has_middleware(self) -> bool:
+        return bool(self._registry.middleware)
 
     @property
     def spans_messages(self) -> bool:
@@ -182,6 +189,8 @@ class CompiledRoute:
         if handler.constructor is not None:
             call += f"({listed(handler.constructor)}).handle"
         call += f"({listed(handler.arguments)})"
+        if self.shape:
+            call = f"{self._name(shaped_async if handler.is_async else shaped)}({self._name(self.shape)}, {call})"
         if not scoped:
             return call
         parameters = "".join(f", service_{index}" for index in range(len(scoped)))

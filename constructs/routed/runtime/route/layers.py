@@ -44,6 +44,14 @@ async def marking_async_return(message: Message, pending: Any) -> Any:
     return marking_return(message, await finish_async(pending))
 
 
+def shaped(shape: Callable[[Any], Any], result: Any) -> Any:
+    return shape(finish(result))
+
+
+async def shaped_async(shape: Callable[[Any], Any], pending: Any) -> Any:
+    return shape(await finish_async(pending))
+
+
 def once(route: Route, message: Message, rest: Callable[[Message], Any]) -> Any:
     invocation = message.lane.invocation
     if invocation.provider is None:

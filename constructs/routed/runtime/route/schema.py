@@ -36,6 +36,12 @@ class Traits:
         ]
         """The names in each outermost model that would take any object at all, and read nothing from it."""
 
+    @property
+    def choices(self) -> list[Any]:
+        """The values of its literals and enums."""
+        given = (each for node in self._nodes for each in (*node.get("expected", ()), *node.get("members", ())))
+        return [getattr(each, "value", each) for each in given]
+
     def must_go(self, name: str) -> bool:
         """Whether some model of the body, or of each element, would refuse it for this field, and none wants it."""
         extras = [extra for _, _, extra in self._objects]

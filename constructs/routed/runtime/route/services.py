@@ -6,6 +6,7 @@ Sync and async handlers share this code. For a sync one it never suspends, and `
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple, cast
 
 from routed.registry.delivery import View
@@ -137,6 +138,10 @@ class Supply:
                 positional.append(value)
         made = recipe.factory(*positional, **named)
         if not recipe.closes:
+            if recipe.scope != "process" and type(made) in (GeneratorType, AsyncGeneratorType):
+                raise TypeError(
+                    "a factory returned a generator. Give provide the generator function, or a partial of it"
+                )
             return await _on_the_loop(lambda: made, True, on_loop) if recipe.is_async else made
         value = await _on_the_loop(made.__aenter__, True, on_loop) if recipe.is_async else made.__enter__()
         scope.open.append(_Open(made, recipe.is_async, recipe.is_async or on_loop))

@@ -90,7 +90,7 @@ class Http(Called):
             for each in (
                 each for each in segments if not re.fullmatch(rf"[\w.~-][\w.~:-]*|{_PARAMETER}", each, re.ASCII)
             ):
-                yield f'"{each}" is no part of a path. Use letters, digits and . _ ~ -, or a whole {{name}}.'
+                yield f'"{each}" is no part of a path. Use letters, digits and . _ ~ -, or {{name}} or {{name+}}.'
             if any(each.endswith("+}") for each in inner):
                 yield f'only the last part of a path can take the rest of it, and "{last}" follows. Remove the +.'
         if len(set(self.parameters)) < len(self.parameters):

@@ -1,5 +1,8 @@
 """Makes a handler's arguments from a request's path, query and body."""
 
+import json
+from collections.abc import Hashable, Mapping
+from copy import deepcopy
 from inspect import Parameter
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
@@ -9,7 +12,7 @@ from typing_extensions import TypedDict
 
 from routed.registry.delivery import Reject
 from routed.registry.errors import RegistryError
-from routed.registry.handlers import bare
+from routed.registry.handlers import CONTEXT, bare
 from routed.registry.routes import Route, adapter_for
 from routed.runtime.route.decoding import text_of
 from routed.runtime.route.invalid import first_errors
@@ -30,6 +33,8 @@ class Input(NamedTuple):
     alias: str
     """Its name in the request."""
     is_list: bool = False
+    spelled: Mapping[str, Any] = {}
+    """The values of its literals and enums that are no strings, by their text."""
 
     @property
     def is_required(self) -> bool:
@@ -51,12 +56,14 @@ class Binding:
     def __init__(self, route: Route) -> None:
         assert isinstance(route.source, Http)
         self._source, self._handler = route.source, route.handler.name
+        self._arguments = route.handler.arguments
         self.inputs = [self._input(each) for each in route.handler.inputs]
         self._check()
         self._path = [each.name for each in self.inputs if each.place == "path"]
         self._query = {each.alias: each for each in self.inputs if each.place == "query"}
-        self._raw = [each for each in self.inputs if each.place == "raw"]
+        self._raw = [(each, adapter_for(each.annotation)) for each in self.inputs if each.place == "raw"]
         self._defaults = {each.name: each.default for each in self.inputs if not each.is_required}
+        self._mutable = [name for name, each in self._defaults.items() if not isinstance(each, Hashable)]
         self.body = next((each for each in self.inputs if each.place == "body"), None)
         self.adapter = self.body and adapter_for(self.body.annotation)
         self._reader = PayloadReader(self.body and self.body.annotation, self.adapter, ())
@@ -68,6 +75,8 @@ class Binding:
 
     def bind(self, event: Any) -> dict[str, Any]:
         values, given, problems = self._defaults.copy(), event.get("pathParameters"), None
+        for name in self._mutable:
+            values[name] = deepcopy(values[name])
         for name in self._path:
             values[name] = given[name]
         if self._checks_always or (self._query and event.get("rawQueryString")):
@@ -80,21 +89,26 @@ class Binding:
                     problems = [*(problems or ()), _problem("body", (), "missing", "Field required")]
             except Reject as rejected:
                 problems = [*(problems or ()), *_body_problems(rejected)]
+        for each, adapter in self._raw:
+            try:
+                values[each.name] = adapter.validate_python(_as_it_is(body_in(event), bare(each.annotation)))
+            except ValidationError as error:
+                problems = [*(problems or ()), *_problems("body", error)]
         if problems:
             raise Invalid(problems)
-        for each in self._raw:
-            values[each.name] = _as_it_is(body_in(event), bare(each.annotation))
         return values
 
     def _read_texts(self, event: Any, values: dict[str, Any]) -> list[dict[str, str]]:
         texts = self._query_of(event.get("rawQueryString")) | {name: values[name] for name in self._path}
+        for each in self._texts:
+            if each.spelled and (text := texts.get(each.alias)) is not None:
+                spelled = [each.spelled.get(one, one) for one in (text if each.is_list else [text])]
+                texts[each.alias] = spelled if each.is_list else spelled[0]
         try:
             values |= (self._validator or self._new_validator()).validate_python(texts, strict=False)
         except ValidationError as error:
-            return [
-                _problem("path" if each["loc"][0] in self._path else "query", each["loc"], each["type"], each["msg"])
-                for each in first_errors(error, most=MAX_PROBLEMS)
-            ]
+            found = _problems("query", error)
+            return [each | {"in": "path"} if each["field"] in self._path else each for each in found]
         return []
 
     def _query_of(self, text: str | None) -> dict[str, Any]:
@@ -141,18 +155,25 @@ class Binding:
             None if bare(annotation) in (str, int, float, bool, bytes) else Traits(adapter_for(annotation).core_schema)
         )
         is_body, is_list = bool(traits and traits.is_structured), bool(traits and traits.takes_array)
+        spelled = {
+            json.dumps(each): each for each in (traits.choices if traits else ()) if isinstance(each, int | float)
+        }
         if name in self._source.parameters:
             if is_body or is_list or alias != name:
                 raise RegistryError(
                     f'{self._handler}: "{name}" is in the path, so it takes one plain value and no alias.'
                 )
-            return Input(name, "path", annotation, parameter.empty, name)
+            return Input(name, "path", annotation, parameter.empty, name, False, spelled)
         if bare(annotation) is bytes or (name == "body" and bare(annotation) is str):
             return Input(name, "raw", annotation, default, name)
-        return Input(name, "body" if is_body or name == "body" else "query", annotation, default, alias, is_list)
+        return Input(
+            name, "body" if is_body or name == "body" else "query", annotation, default, alias, is_list, spelled
+        )
 
     def _check(self) -> None:
         names = [each.name for each in self.inputs]
+        if any(role == CONTEXT for role, _ in self._arguments) and "context" in self._source.parameters:
+            raise RegistryError("a parameter named \"context\" gets Lambda's. Give the path's another name.")
         if missing := [name for name in self._source.parameters if name not in names]:
             raise RegistryError(
                 f'the path has {{{missing[0]}}}, but {self._handler} has no parameter "{missing[0]}". Add it.'
@@ -179,8 +200,11 @@ def _body_problems(rejected: Reject) -> list[dict[str, str]]:
         raise rejected
     if rejected.invalid is None:
         raise HttpError(400, rejected.reason) from None
-    errors = first_errors(rejected.invalid, most=MAX_PROBLEMS)
-    return [_problem("body", each["loc"], each["type"], each["msg"]) for each in errors]
+    return _problems("body", rejected.invalid)
+
+
+def _problems(place: str, error: ValidationError) -> list[dict[str, str]]:
+    return [_problem(place, each["loc"], each["type"], each["msg"]) for each in first_errors(error, most=MAX_PROBLEMS)]
 
 
 def _as_it_is(body: str | bytes, kind: type) -> str | bytes:

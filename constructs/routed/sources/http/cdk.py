@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jsii
-from aws_cdk import CfnOutput
+from aws_cdk import CfnOutput, Duration
 from aws_cdk import aws_apigatewayv2 as gateway
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_logs as logs
@@ -21,6 +21,7 @@ from routed.cdk.stack import Resource
 from routed.plan.consumer import Consumer
 from routed.plan.errors import SynthError
 from routed.plan.manifest import RouteInfo
+from routed.registry.errors import nearest, quoted
 from routed.registry.source import Source
 from routed.sources.http import Http
 
@@ -28,6 +29,7 @@ ROUTE_QUOTA = "routed:http-route-quota"
 _USUAL_ROUTE_QUOTA = 300
 _LOGGED = ("requestId", "requestTime", "routeKey", "status", "responseLatency", "identity.sourceIp")
 _LOGGED_ERRORS = ("error.message", "authorizer.error", "integrationErrorMessage")
+_CORS = ("allow_credentials", "allow_headers", "allow_methods", "allow_origins", "expose_headers", "max_age")
 _IAM = gateway.HttpRouteAuthorizerConfig(authorization_type="AWS_IAM")
 
 
@@ -84,6 +86,9 @@ class HttpCdk(KindCdk):
         )
         integration.node.add_dependency(permission)
         given = build.for_kinds["http_authorizer"]
+        if isinstance(given, Mapping) and (unknown := given.keys() - build.scope.apis.keys()):
+            apis = quoted(build.scope.apis)
+            raise SynthError(f"{consumer.where}: http_authorizer= names {quoted(unknown)}, but the APIs are {apis}.")
         authorizer = given.get(name) if isinstance(given, Mapping) else given
         if problems := [problem for route in consumer.routes for problem in table.add(route, integration, authorizer)]:
             raise SynthError(*dict.fromkeys(problems))
@@ -132,21 +137,13 @@ class _RouteTable(Construct):
     def allow_origins(self, given: Any, where: str) -> None:
         if given is None:
             return
-        cors = gateway.CorsPreflightOptions(**given) if isinstance(given, Mapping) else given
-        settings: dict[str, Any] = {
-            "allow_credentials": cors.allow_credentials,
-            "allow_headers": cors.allow_headers,
-            "allow_methods": cors.allow_methods and [each.name.replace("ANY", "*") for each in cors.allow_methods],
-            "allow_origins": cors.allow_origins,
-            "expose_headers": cors.expose_headers,
-            "max_age": cors.max_age and cors.max_age.to_seconds(),
-        }
         prefix = f'{where}: cors= for the API "{self._resource.source.name}"'
+        settings = _cors_settings(given, prefix)
         if self._resource.supplied_id:
             raise SynthError(f"{prefix} has no effect, since it is supplied. Give that API cors_preflight=.")
         if self._cors not in (None, settings):
             raise SynthError(f"{prefix} differs from another function's. It is one API, so give both the same.")
-        if cors.allow_credentials and "*" in (cors.allow_origins or ()):
+        if settings["allow_credentials"] and "*" in (settings["allow_origins"] or ()):
             raise SynthError(f'{prefix} allows credentials from "*", which API Gateway refuses. Name the origins.')
         self._cors = settings
         self._resource.construct.node.default_child.cors_configuration = gateway.CfnApi.CorsProperty(**settings)
@@ -184,6 +181,21 @@ class _RouteTable(Construct):
             )
         if (count := len({each.authorizer_id for each in self._bound.values()} - {None})) > 10:
             yield f"{self._resource.where}: the API has {count} authorizers, and its quota is 10. Share them."
+
+
+def _cors_settings(given: Any, prefix: str) -> dict[str, Any]:
+    """A method may be a string, and a list a single value. Without methods, a preflight would allow none."""
+    if isinstance(given, gateway.CorsPreflightOptions):
+        given = {name: getattr(given, name) for name in _CORS}
+    if not isinstance(given, Mapping):
+        raise SynthError(f'{prefix} is {given!r}. Give options, such as {{"allow_origins": ["https://example.com"]}}.')
+    if unknown := [name for name in given if name not in _CORS]:
+        raise SynthError(f'{prefix} has no option "{unknown[0]}".{nearest(unknown[0], _CORS)}')
+    settings = {name: [each] if isinstance(each := given.get(name), str) else each for name in _CORS}
+    methods = settings["allow_methods"] or ("GET", "POST", "PUT", "PATCH", "DELETE")
+    settings["allow_methods"] = [getattr(each, "name", each).upper().replace("ANY", "*") for each in methods]
+    age = settings["max_age"]
+    return settings | {"max_age": age.to_seconds() if isinstance(age, Duration) else age}
 
 
 @jsii.implements(gateway.IHttpRoute)

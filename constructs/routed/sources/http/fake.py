@@ -95,7 +95,7 @@ class HttpFake(Fake):
         (_, parameters), route = min(found, key=lambda each: each[0][0])
         event = self._event(route.source, url, parameters, given)
         if not route.source.public:
-            if "claims" not in given:
+            if given.get("claims") is None:
                 return _refusal(401, "Unauthorized")
             token: dict[str, Any] = {"claims": {name: _claim(value) for name, value in given["claims"].items()}}
             if route.source.scopes and set(route.source.scopes).isdisjoint(scopes_in(token)):

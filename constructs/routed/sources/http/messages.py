@@ -24,6 +24,9 @@ class Headers(Mapping[str, str]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def __repr__(self) -> str:
+        return f"<Headers {list(self)}>"  # Not their values, one of which may be a token.
+
 
 class Request(View):
     """Middleware can make one too: `Request(delivery.raw)`."""
@@ -68,6 +71,8 @@ class Response:
         self, body: Any = None, status: int = 200, headers: Mapping[str, str] | None = None, cookies: Sequence[str] = ()
     ) -> None:
         self.body, self.status, self.headers = body, _checked(status, 200), dict(headers or {})
+        if isinstance(cookies, Mapping):
+            raise TypeError('cookies must be a list of Set-Cookie values, such as ["a=b; Secure"]')
         self.cookies = [cookies] if isinstance(cookies, str) else list(cookies)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from binascii import b2a_base64
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from math import ceil
@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 from pydantic import ValidationError
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from routed.registry.delivery import Reject, Retry
 from routed.registry.errors import RegistryError, RoutedError
@@ -57,18 +57,32 @@ class Responder:
 
     def respond(self, result: Any) -> dict[str, Any]:
         if isinstance(result, Response):
+            while isinstance(inner := result.body, Response):  # Middleware has put what it got into one of its own.
+                status = inner.status if result.status == USUAL_STATUS else result.status
+                result = Response(inner.body, status, inner.headers | result.headers, inner.cookies + result.cookies)
             return envelope(result.status, *_encoded(result.body), result.headers, result.cookies)
         if self.adapter:
             try:
                 result = self._validate(result, from_attributes=True)
             except ValidationError as error:
-                raise BadResponse(f"the handler's result does not fit its annotation: {explain(error)}") from None
+                raise BadResponse(
+                    "the handler's result does not fit its annotation: "
+                    + explain(error).replace("the body:", "the result:")
+                ) from None
         if result is None:
             return envelope(204 if self._status == USUAL_STATUS else self._status, "", None)
         if self._is_raw:
             return envelope(self._status, *_encoded(result))
-        # A warning would quote the value.
-        return envelope(self._status, self._dump(result, by_alias=True, warnings=False).decode(), JSON)
+        try:  # A field that was assigned a dict, or never validated, would otherwise be written whole.
+            return envelope(self._status, self._dump(result, by_alias=True, warnings="error").decode(), JSON)
+        except PydanticSerializationError:
+            raise BadResponse("the handler's result holds a value that does not fit its annotation") from None
+
+    def open(self, result: Any) -> Response:
+        """The response, in the form in which middleware can change it."""
+        made = self.respond(result)
+        body = a2b_base64(made["body"]) if made.get("isBase64Encoded") else made["body"] or None
+        return Response(body, made["statusCode"], made["headers"], made.get("cookies", ()))
 
 
 def envelope(

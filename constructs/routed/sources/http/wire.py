@@ -109,9 +109,11 @@ class HttpWire(Wire):
             raise HttpError(404)
         source = route.route.source
         assert isinstance(source, Http)
-        return self._endpoints.setdefault(
-            key, _Endpoint(source, Binding(route.route).bind, route.call, Responder(route.route).respond)
+        responder = Responder(route.route)
+        route.shape, respond = (
+            (responder.open, responder.respond) if route.has_middleware else (responder.respond, dict)
         )
+        return self._endpoints.setdefault(key, _Endpoint(source, Binding(route.route).bind, route.call, respond))
 
 
 async def _later(pending: Awaitable[None], message: Message, respond: Respond) -> None:
