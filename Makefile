@@ -15,7 +15,7 @@ install: $(READY)
 	touch $@
 
 node_modules/.package-lock.json: package-lock.json
-	npm ci --silent
+	npm ci --silent --ignore-scripts
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,6 +27,9 @@ COMMANDS = [
     "init",
     "routes",
     "graph",
+    "contract",
+    "contract write",
+    "contract check",
     "dev",
     "send",
     "fire",
@@ -45,7 +48,8 @@ def routed(*arguments, cwd=ROOT):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command):
-    assert f"Example: routed {command}" in CliRunner().invoke(app, [*command.split(), "--help"]).output
+    text = CliRunner().invoke(app, [*command.split(), "--help"]).output
+    assert (f"Example: routed {command}" in text, "<bool>" in text) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,11 @@ def test_routes_lists_the_example_with_its_next_runs():
     ]
     assert source["on_failure"] == "5 attempts, then its dead-letter queue"
     assert [each[10:19] for each in insights["sources"][-1]["routes"][0]["next_runs"]] == ["T02:00:00"] * 3
+
+
+def test_the_example_keeps_its_contract():
+    result = routed("contract", "check", "contract")
+    assert (result.returncode, result.stdout) == (0, "No breaking change.\n"), result.stderr
 
 
 def test_the_readme_has_the_examples_graph():

@@ -1,9 +1,11 @@
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
+import boto3
 import pytest
 
 from tests.support.deployed import ROUTED, eventually
@@ -12,9 +14,12 @@ from tests.support.projects import ROOT, function_folder, write
 pytestmark = pytest.mark.emulator
 APP = """
     from aws_cdk import App, Environment, Stack
+    from aws_cdk.aws_sns import Topic
     from routed.cdk import RoutedFunction
     app = App()
-    RoutedFunction(Stack(app, "S", env=Environment(account="123456789012", region="eu-west-1")), "F", entry="f")
+    stack = Stack(app, "S", env=Environment(account="123456789012", region="eu-west-1"))
+    theirs = Topic.from_topic_arn(stack, "T", stack.format_arn(service="sns", resource="theirs"))
+    RoutedFunction(stack, "F", entry="f", sources={"t": theirs}, alias="live")
     app.synth()
 """
 
@@ -43,6 +48,7 @@ def heed_ctrl_c():
 
 def test_dev_deploys_follows_the_logs_redeploys_and_stops(tmp_path, monkeypatch):
     code = 'import logging\nr.register("K", lambda body: logging.warning("version {}"), source=Queue("q"))'
+    code += '\nr.register("K", handle, source=Topic("t"))\nr.register(None, lambda: "hello", source=Get("/hi"))'
     root, output = (
         write(tmp_path / "app", {"app.py": APP, "cdk.json": '{"app": "python3 app.py"}'}),
         tmp_path / "output",
@@ -56,13 +62,28 @@ def test_dev_deploys_follows_the_logs_redeploys_and_stops(tmp_path, monkeypatch)
         ) as dev,
     ):
         try:
-            eventually(lambda: "Deployed" in output.read_text())
+            eventually(lambda: "123456789012:theirs, which the emulator lacks" in output.read_text())
             for name, value in (settings := dict(re.findall(r"(AWS_\w+)=(\S+)", output.read_text()))).items():
                 monkeypatch.setenv(name, value)
+            boto3.Session().client("sns").create_topic(Name="theirs")
+            eventually(lambda: "Deployed" in output.read_text())
+            if shutil.which("curl"):
+                command = re.search(r"curl .*", output.read_text())[0].replace("/PATH", "/hi")
+                assert subprocess.check_output([*command.split(), "--silent", "--noproxy", "*"]) == b"hello"
+
+            function_folder(root / "f", "def broken(:")
+            eventually(lambda: "SyntaxError" in output.read_text() and "Waiting for a change" in output.read_text())
             function_folder(root / "f", code.format(2))
-            eventually(lambda: output.read_text().count("Deployed") == 2)
+            eventually(lambda: "Updated the code of F" in output.read_text())
             subprocess.run([ROUTED, "send", "q", "K", "-"], cwd=root, input=b"{}", check=True)
             eventually(lambda: re.search(r"F \| WARNING \[q K \S+\] version 2", output.read_text()))
+            subprocess.run([ROUTED, "send", "q", "K", "-", "--raw"], cwd=root, input=b"<html>", check=True)
+            eventually(lambda: "is rejected: the body is not JSON" in output.read_text())
+
+            function_folder(root / "f", code.format(3).replace('"K", lambda', '"L", lambda'))
+            eventually(lambda: output.read_text().count("Deployed") == 2)
+            subprocess.run([ROUTED, "send", "q", "L", "-"], cwd=root, input=b"{}", check=True)
+            eventually(lambda: "version 3" in output.read_text())
         finally:
             dev.send_signal(signal.SIGINT)
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, TypeAdapter, create_model
 
 from routed import Blob, Change, Event, EventRegistry, Queue, Schedule, Stream
+from routed.plan.contracts.schemas import schema_of
+from routed.plan.contracts.wording import mismatches
 from routed.plan.describe import describe
 from routed.plan.function import plan_function
-from routed.plan.schemas import mismatches, schema_of
 from routed.sources.blob import notifications, overlap
 from tests.support.events import Item
 

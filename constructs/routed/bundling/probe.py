@@ -24,8 +24,10 @@ def main() -> None:
     faulthandler.dump_traceback_later(request["seconds"], exit=True)
     sys.meta_path.append(Lender(request["lent"]))
     sys.path[:0] = request["path"]
-    answer = json.dumps(import_module("routed.plan.inspection").read(request["sample"]), default=repr)
-    Path(request["answer"]).write_text(answer)
+    answer = import_module("routed.plan.inspection").read(request["sample"])
+    files = (str(getattr(each, "__file__", None)) for each in list(sys.modules.values()) if not sys.flags.no_site)
+    answer["imported"] = [each for each in files if os.path.isabs(each) and not each.startswith(request["path"][0])]  # noqa: PTH117
+    Path(request["answer"]).write_text(json.dumps(answer, default=repr))
     os._exit(0)  # The registry may have started threads that would keep the process alive.
 
 

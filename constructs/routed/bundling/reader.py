@@ -72,16 +72,15 @@ class ManifestReader:
                 )
         return manifest
 
-    def sample_problem(self, **sample: Any) -> str | None:
-        """Why the function would reject a message, if it would."""
-        problem: str | None = self._answer(False, sample)["sample"]
-        return problem
+    def sample_problems(self, samples: list[dict[str, Any]]) -> list[str | None]:
+        """Why the function would reject each message, if it would."""
+        return list(self._answer(False, samples)["samples"])
 
     @property
     def _registry(self) -> str:
         return shown(self.code.entry / "registry.py")
 
-    def _answer(self, install: bool, sample: dict[str, Any] | None) -> Any:
+    def _answer(self, install: bool, sample: list[dict[str, Any]] | None) -> Any:
         # The function's own Python where there is one, since each version accepts code that another does not.
         own_python = self.target.python != HOST_PYTHON and not self.has_layers and interpreter(self.target.python)
         needs_packages = bool(own_python or self.requirements.file)
@@ -92,7 +91,7 @@ class ManifestReader:
         packages = installed(self.requirements, target) if needs_packages else None
         return self._cached(own_python or sys.executable, packages, self.has_layers, sample)
 
-    def _cached(self, python: str, packages: Path | None, sees_app: bool, sample: dict[str, Any] | None) -> Any:
+    def _cached(self, python: str, packages: Path | None, sees_app: bool, sample: list[dict[str, Any]] | None) -> Any:
         if sees_app or sample:  # What the app's packages hold has no cheap digest.
             return self._probe(python, packages, sees_app, sample)
 
@@ -103,7 +102,7 @@ class ManifestReader:
         key = digest(*about, python, sys.version, PYDANTIC_VERSION, own_digest())
         return json.loads((built("manifests", key, build) / "answer.json").read_text())
 
-    def _probe(self, python: str, packages: Path | None, sees_app: bool, sample: dict[str, Any] | None) -> Any:
+    def _probe(self, python: str, packages: Path | None, sees_app: bool, sample: list[dict[str, Any]] | None) -> Any:
         seconds = float(os.environ.get("ROUTED_IMPORT_TIMEOUT", "30"))
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name).resolve()
@@ -126,6 +125,8 @@ class ManifestReader:
             printed = output.read_text(errors="replace")[-4000:]
             text = answer.read_text() if answer.exists() else json.dumps({"crash": printed, "died": status})
             result = json.loads(text.replace(json.dumps(f"{task}{os.sep}")[1:-1], ""))
+        for file in result.pop("imported", ()) if sees_app else ():
+            os.path.exists(file)  # noqa: PTH110 - For whoever observes this process: the answer depends on it.
         if "crash" in result:
             raise self._failure(result, seconds)
         return result

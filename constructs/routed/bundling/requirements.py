@@ -38,6 +38,10 @@ class Requirements:
     """A uv.lock, a pylock.toml or a poetry.lock, which Poetry's project need not have yet."""
     wheel_folders: tuple[str, ...] = ()
 
+    @property
+    def digest(self) -> str:
+        return digest(self.declared, self.located, self.file)
+
     def with_idempotency(self) -> "Requirements":
         return replace(self, ours=(*self.ours, "aws-lambda-powertools>=3.20,<4"))
 

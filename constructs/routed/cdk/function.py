@@ -113,7 +113,7 @@ class RoutedFunction(Exposed):
         seconds = None if timeout.is_unresolved() else int(timeout.to_seconds())
         platform = runtime or lambda_.Runtime.PYTHON_3_14, architecture or lambda_.Architecture.ARM_64
         package = Package(self, entry, include, exclude, environment or {}, *platform, where)
-        manifest = package.manifest(has_layers=bool(layers))
+        manifest = (reader := package.reader(has_layers=bool(layers))).manifest(install=package.bundles)
         name = self.node.path.removeprefix(f"{stack.node.path}/")
         plan = plan_function(
             name, manifest, where=where, schedules=schedules, options=options, timeout=seconds, is_token=_is_token
@@ -192,19 +192,24 @@ class RoutedFunction(Exposed):
         self.dashboard = build_dashboard(build, metrics) if dashboard else None
 
         identities = {name: resource.identity for name, resource in build.resources.items()}
-        folders = str(package.code.entry), [*map(str, package.include)]
-        build.shared.functions.append(
-            Described(
-                stack.stack_name,
-                plan,
-                *folders,
-                package.environment,
-                identities,
-                package.python,
-                package.exclude,
-                alias,
-            )
+        described = Described(
+            stack.stack_name,
+            plan,
+            entry=str(package.code.entry),
+            include=[*map(str, package.include)],
+            environment=package.environment,
+            identities=identities,
+            python=reader.target.python,
+            exclude=package.exclude,
+            alias=alias,
+            machine=reader.target.machine,
+            region=reader.region,
+            has_layers=reader.has_layers,
+            code=reader.code.digest,
+            requirements=reader.requirements.digest,
+            manifest=manifest,
         )
+        build.shared.functions.append(described)
 
     @property
     def invoke_arn(self) -> str:

@@ -19,7 +19,6 @@ from routed.cdk.internals import is_known
 from routed.cdk.stack import StackResources
 from routed.plan.description import LOCAL_CONTEXT
 from routed.plan.errors import SynthError
-from routed.plan.manifest import Manifest
 
 MAX_UNZIPPED_BYTES = 250 * 1024 * 1024
 Folder = str | PathLike[str]
@@ -43,7 +42,7 @@ class Package:
         self.code = collect(absolute(entry), self.include, where, self.exclude)
         self.environment = {name: str(value) if is_known(value) else PLACEHOLDER for name, value in environment.items()}
         self._requirements = requirements_of(self.code.entry)
-        self._bundles = self._stack.bundling_required
+        self.bundles = self._stack.bundling_required
         self.is_local = scope.node.try_get_context(LOCAL_CONTEXT) in (True, "true")
         if self.is_local:
             self._target = Target()
@@ -54,29 +53,24 @@ class Package:
             self._target = Target(self._version(runtime.name), "aarch64" if architecture.name == "arm64" else "x86_64")
             self.runtime, self.architecture = runtime, architecture
 
-    @property
-    def python(self) -> str:
-        return self._target.python
-
-    def manifest(self, has_layers: bool) -> Manifest:
+    def reader(self, has_layers: bool) -> ManifestReader:
         region = self._stack.region
         known = {"region": region} if is_known(region) else {}
-        reader = ManifestReader(
+        return ManifestReader(
             self.code, self._requirements, self.environment, self._target, has_layers=has_layers, **known
         )
-        return reader.manifest(install=self._bundles)
 
     def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion, str]:
         """The code, the layer, and the digest of what is in the layer."""
         requirements = self._requirements.with_idempotency() if idempotent else self._requirements
         shared, target = StackResources.of(self._stack), self._target
         key = requirements.declared, requirements.located, requirements.ours, target
-        code = function_asset(self.code, target) if self._bundles else stand_in_asset()
-        if self._bundles and self.code.left_out:
+        code = function_asset(self.code, target) if self.bundles else stand_in_asset()
+        if self.bundles and self.code.left_out:
             Annotations.of(self._scope).add_info(f"{self.code.omissions()}.")
         if key not in shared.layers:
-            asset = layer_asset(requirements, target) if self._bundles else stand_in_asset()
-            if self._bundles and interpreter(target.python) is None:
+            asset = layer_asset(requirements, target) if self.bundles else stand_in_asset()
+            if self.bundles and interpreter(target.python) is None:
                 Annotations.of(shared).add_warning_v2(
                     "routed:no-bytecode",
                     f"Python {target.python} is not installed, so the functions are checked with Python "

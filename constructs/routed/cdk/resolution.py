@@ -12,7 +12,7 @@ from routed.cdk.ids import identity
 from routed.cdk.internals import is_known
 from routed.cdk.kinds import cdk_of, fifo_problems
 from routed.cdk.stack import Resource, StackResources
-from routed.plan.contracts import disagreement
+from routed.plan.channels import disagreement
 from routed.plan.function import FunctionPlan
 from routed.registry.errors import nearest
 from routed.registry.source import Source

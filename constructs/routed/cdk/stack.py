@@ -18,7 +18,7 @@ from routed.bundling.assets import Asset
 from routed.cdk.archive import Archive
 from routed.cdk.ids import construct_id
 from routed.cdk.internals import show_plainly
-from routed.plan.contracts import channel_problems, channels, unread
+from routed.plan.channels import channel_problems, channels, unread
 from routed.plan.description import DESCRIBE_CONTEXT, Described
 from routed.registry.errors import quoted
 from routed.registry.source import Source

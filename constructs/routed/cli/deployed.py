@@ -2,12 +2,12 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
@@ -17,8 +17,11 @@ from routed.registry.errors import nearest, quoted
 from routed.registry.layout import Layout
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.client import error_code
+from routed.runtime.aws.session import Clients
 
 _LONGEST_INVOCATION = 910
+AT_ONCE = 32
+"""Sources that a command asks about."""
 
 
 @dataclass(frozen=True)
@@ -77,16 +80,20 @@ def sources_in(stack: Any) -> list[DeployedSource]:
 class Deployment:
     def __init__(self, stack: str | None, profile: str | None, region: str | None, function: str | None) -> None:
         self._stack, self._function = stack, function
-        self._session = boto3.Session(profile_name=profile, region_name=region or _region_variable())
+        self._session = Clients(profile, region or _region_variable())
+        self._lock = threading.Lock()
         self._clients: dict[tuple[str, str | None], Any] = {}
 
     def client(self, service: str, region: str | None = None) -> Any:
-        if (service, region) not in self._clients:
-            # A retried invocation would run the handler twice.
-            once = Config(read_timeout=_LONGEST_INVOCATION, retries={"total_max_attempts": 1}, tcp_keepalive=True)
-            config = once if service == "lambda" else Config(retries={"mode": "standard"})
-            self._clients[service, region] = self._session.client(service, region_name=region, config=config)
-        return self._clients[service, region]
+        with self._lock:
+            if (service, region) not in self._clients:
+                # A retried invocation would run the handler twice.
+                once = Config(read_timeout=_LONGEST_INVOCATION, retries={"total_max_attempts": 1}, tcp_keepalive=True)
+                usual = Config(retries={"mode": "standard"}, max_pool_connections=2 * AT_ONCE)
+                self._clients[service, region] = self._session.create(
+                    service, region, once if service == "lambda" else usual
+                )
+            return self._clients[service, region]
 
     def call(self, service: str, operation: str, region: str | None = None, /, **params: Any) -> Any:
         return getattr(self.client(service, region), operation)(**params)
@@ -149,7 +156,7 @@ class Deployment:
         except ClientError as error:
             if "does not exist" not in str(error):
                 raise
-            raise CommandError(f'there is no stack "{name}" in {self._session.region_name}.', MISUSED) from None
+            raise CommandError(f'there is no stack "{name}" in {self._session.region}.', MISUSED) from None
 
     def _only_stack(self) -> Any:
         stacks = list(self.every("cloudformation", "describe_stacks", "Stacks"))
@@ -157,9 +164,7 @@ class Deployment:
         ours = [each for each in stacks if each["StackId"] in roots and each["StackStatus"] != "DELETE_COMPLETE"]
         if len(ours) != 1:
             names = quoted(each["StackName"] for each in ours)
-            raise CommandError(
-                f"name the stack with --stack. In {self._session.region_name} there are: {names}.", MISUSED
-            )
+            raise CommandError(f"name the stack with --stack. In {self._session.region} there are: {names}.", MISUSED)
         return ours[0]
 
 

@@ -2,12 +2,15 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
+from threading import Event
 from typing import Any
 
-from routed.cli.deployed import DeployedSource, Deployment
+from routed.cli.deployed import AT_ONCE, DeployedSource, Deployment
 from routed.cli.output import MISUSED, CommandError, counting, inert, note, print_json, print_table, say
 from routed.cli.stores import store_of, way_back
 from routed.dead_letters.model import DeadLetter, Store
@@ -46,8 +49,8 @@ class Selection:
 
 def list_letters(deployment: Deployment, name: str | None, selection: Selection, as_json: bool) -> None:
     groups: dict[tuple[str, str, str | None, str], list[str]] = {}
-    for source, letter in _letters(stores := _stores(deployment, name), selection):
-        groups.setdefault((source.function, source.source, letter.key, letter.reason), []).append(letter.id)
+    for source, key, reason, identity in _headings(stores := _stores(deployment, name), selection):
+        groups.setdefault((source.function, source.source, key, reason), []).append(identity)
     rows = sorted(groups.items(), key=lambda each: (each[0][:2], -len(each[1])))
     if as_json:
         names = ("function", "source", "key", "reason")
@@ -115,7 +118,9 @@ def _check(stores: Stores, selection: Selection) -> None:
 
 
 def _stores(deployment: Deployment, name: str | None) -> Stores:
-    stores = [(source, store) for source in deployment.sources(name) if (store := store_of(deployment, source))]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        found = zip(sources := deployment.sources(name), pool.map(partial(store_of, deployment), sources), strict=True)
+        stores = [(source, store) for source, store in found if store]
     if name and not stores:
         raise CommandError(f'"{name}" keeps no dead letters.', MISUSED)
     return stores
@@ -129,6 +134,28 @@ def _letters(stores: Stores, selection: Selection) -> Generator[tuple[DeployedSo
                 yield from ((source, letter) for letter in batch if selection(letter))
         if store.unseen:
             note(_unseen(source, store), "yellow")
+
+
+def _headings(stores: Stores, selection: Selection) -> list[tuple[DeployedSource, str | None, str, str]]:
+    """The source, key, reason and id of each dead letter, from all stores at once."""
+    interrupted = Event()
+
+    def read(source: DeployedSource, store: Store) -> list[tuple[DeployedSource, str | None, str, str]]:
+        found = []
+        with closing(store.read(10)) as batches:
+            for batch in takewhile(lambda _: not interrupted.is_set(), batches):
+                advance(len(batch))
+                found += [(source, each.key, each.reason, each.id) for each in batch if selection(each)]
+        if store.unseen:
+            note(_unseen(source, store), "yellow")
+        return found
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        try:
+            with counting("Reading", sum(pool.map(lambda each: each[1].count(), stores))) as advance:
+                return [heading for each in pool.map(lambda each: read(*each), stores) for heading in each]
+        finally:
+            interrupted.set()  # So that each shows again what it has hidden, and ends.
 
 
 def _remove(

@@ -21,6 +21,7 @@ import botocore.session
 from routed.cli.deployed import DeployedSource, sources_in
 from routed.cli.output import MISUSED, CommandError, step
 from routed.cli.project import Project
+from routed.cli.reading import Reading
 from routed.offline import ACCOUNT, REGION, bare_environment, offline_environment
 from routed.plan.description import LOCAL_CONTEXT
 
@@ -41,6 +42,7 @@ class Emulator:
     def __init__(self, endpoint: str, scratch: Path) -> None:
         self.endpoint, self.assembly = endpoint, scratch / "cdk.out"
         self.account, self.region = ACCOUNT, REGION
+        self._clients: dict[tuple[str, str, str], Any] = {}
         self._bootstrapped: set[str] = set()
 
     @property
@@ -59,22 +61,40 @@ class Emulator:
         return offline_environment(self.endpoint) | self.settings
 
     def client(self, service: str) -> Any:
-        core = botocore.session.Session(session_vars=_NO_PROFILE)
-        session = boto3.Session(self.account, "test", region_name=self.region, botocore_session=core)
-        return session.client(service, endpoint_url=self.endpoint, config=botocore.config.Config(proxies={}))
+        if (key := (service, self.account, self.region)) not in self._clients:
+            core = botocore.session.Session(session_vars=_NO_PROFILE)
+            session = boto3.Session(self.account, "test", region_name=self.region, botocore_session=core)
+            self._clients[key] = session.client(
+                service, endpoint_url=self.endpoint, config=botocore.config.Config(proxies={})
+            )
+        return self._clients[key]
 
     def sources(self) -> list[DeployedSource]:
-        pages = self.client("cloudformation").get_paginator("describe_stacks").paginate()
-        return [each for stack in pages.search("Stacks[]") for each in sources_in(stack)]
+        return [each for stack in self._stacks() for each in sources_in(stack)]
 
     def urls(self) -> dict[str, str]:
         """Of the HTTP APIs, by name. Those in the stacks' outputs are AWS's, and lead nowhere."""
         return {each.source: f"{self.endpoint}/_aws/execute-api/{each.api}" for each in self.sources() if each.api}
 
+    def function_names(self) -> dict[tuple[str, str], str]:
+        """In Lambda, by the stack's name and the construct's."""
+        return {
+            (stack["StackName"], each.function): each.lambda_name
+            for stack in self._stacks()
+            for each in sources_in(stack)
+        }
+
     def deploy(self, project: Project) -> None:
+        self.synth(project)
+        self.apply(project)
+
+    def synth(self, project: Project) -> Reading:
         with step("Synthesizing"):
-            project.synth(self.assembly, {LOCAL_CONTEXT: True})
+            reading = project.synth(self.assembly, {LOCAL_CONTEXT: True})
         self._follow_the_app()
+        return reading
+
+    def apply(self, project: Project) -> None:
         if (target := f"aws://{self.account}/{self.region}") not in self._bootstrapped:
             with step("Running cdk bootstrap"):
                 self.cdk(project, "bootstrap", target)
@@ -85,6 +105,9 @@ class Emulator:
     def cdk(self, project: Project, *arguments: str) -> None:
         command = [*project.cdk(), *arguments, "--app", str(self.assembly), "--no-notices", "--no-color"]
         project.run(command, project.with_tools(self.environment), f"cdk {arguments[0]} failed")
+
+    def _stacks(self) -> Iterator[Any]:
+        yield from self.client("cloudformation").get_paginator("describe_stacks").paginate().search("Stacks[]")
 
     def _follow_the_app(self) -> None:
         """Play the account and region that the app's first stack names."""

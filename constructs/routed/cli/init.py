@@ -4,18 +4,21 @@ import json
 import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 from urllib.parse import urlsplit
 
+from routed.cli.contract import write_contract
 from routed.cli.output import MISUSED, CommandError, say, step
 from routed.cli.project import CDK_VERSION, Project
 from routed.offline import offline_environment
 
 TEMPLATE = Path(__file__).parent / "template"
 _SNAPSHOT = "tests/__snapshots__/test_stack.ambr"
+_CONTRACT = "contract"
 
 
 def write_project(folder: Path) -> None:
@@ -33,7 +36,9 @@ def write_project(folder: Path) -> None:
         folder / file.relative_to(TEMPLATE).as_posix().removesuffix(".tmpl").replace("dot-", "."): file
         for file in sorted(TEMPLATE.rglob("*.tmpl"))
     }
-    if taken := [path for path in (*files, folder / _SNAPSHOT) if path.exists() or path.is_symlink()]:
+    if taken := [
+        path for path in (*files, folder / _SNAPSHOT, folder / _CONTRACT) if path.exists() or path.is_symlink()
+    ]:
         raise CommandError(f"{taken[0]} exists, so nothing was written. Choose another folder.", MISUSED)
     if folder.exists() and not folder.is_dir():
         raise CommandError(f"{folder} is a file. Choose another name.", MISUSED)
@@ -42,10 +47,16 @@ def write_project(folder: Path) -> None:
         path.write_text(Template(template.read_text(encoding="utf-8")).substitute(values), encoding="utf-8")
 
     # Taken here rather than shipped, because a template differs between versions of CDK.
-    with step("Taking the first snapshot"):
-        options = "-B -m pytest -q -p no:cacheprovider --snapshot-update tests/test_stack.py"
-        command = [sys.executable, *options.split()]
-        Project(folder, {}).run(command, offline_environment(), "the snapshot could not be taken")
+    project, options = (
+        Project(folder.resolve(), {}),
+        "-B -m pytest -q -p no:cacheprovider --snapshot-update tests/test_stack.py",
+    )
+    with ThreadPoolExecutor() as pool:
+        command, failure = [sys.executable, *options.split()], "the snapshot could not be taken"
+        snapshot = pool.submit(project.run, command, offline_environment(), failure)
+        write_contract(project.describe(), folder / _CONTRACT)
+        with step("Taking the first snapshot"):
+            snapshot.result()
     say(f"Wrote {folder}. In it, with this Python environment active:")
     say("  pytest\n  routed routes\n  npm install && npx cdk synth")
 

@@ -18,10 +18,16 @@ app = typer.Typer(
     epilog="Example: routed init shop",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 dlq = typer.Typer(help="Read and recover dead letters.", epilog="Example: routed dlq list", no_args_is_help=True)
 app.add_typer(dlq, name="dlq")
+
+contract = typer.Typer(
+    help="Keep what the app accepts and sends.", epilog="Example: routed contract check contract", no_args_is_help=True
+)
+app.add_typer(contract, name="contract")
 
 _SLIPS = ("ProfileNotFound", "InvalidRegionError", "NoRegionError", "FileNotFoundError", "IsADirectoryError")
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -31,10 +37,10 @@ Stack = Annotated[
 Profile = Annotated[str | None, Option(help="The AWS profile.")]
 Region = Annotated[str | None, Option(help="The AWS region.")]
 Function = Annotated[str | None, Option(help="Only this function, by its construct id.")]
-Context = Annotated[list[str] | None, Option("--context", "-c", help="CDK context, as KEY=VALUE.")]
+Context = Annotated[list[str] | None, Option("--context", "-c", metavar="KEY=VALUE", help="CDK context.")]
 Source = Annotated[str, Argument(help='The source\'s name; "schedules" and "eventbridge" for those kinds.')]
 Key = Annotated[str | None, Option(help="Only dead letters with this key; '' for those with none.")]
-Ids = Annotated[list[str] | None, Option("--id", help="Only the dead letter with this id. Repeatable.")]
+Ids = Annotated[list[str] | None, Option("--id", metavar="ID", help="Only the dead letter with this id. Repeatable.")]
 
 
 def _deployment(stack: str | None, profile: str | None, region: str | None, function: str | None) -> "Deployment":
@@ -96,6 +102,26 @@ def graph(
         print(mermaid(drawn))
 
 
+@contract.command(epilog="Example: routed contract write contract")
+def write(folder: Annotated[Path, Argument(help="Where the documents go.")], context: Context = None) -> None:
+    """Write asyncapi.json and, if there are HTTP routes, openapi.json."""
+    from routed.cli.contract import write_contract
+    from routed.cli.project import Project
+
+    write_contract(Project.here(context).describe(), folder)
+
+
+@contract.command(epilog="Example: routed contract check contract")
+def check(
+    folder: Annotated[Path, Argument(help="Where the documents are.")], json: Json = False, context: Context = None
+) -> None:
+    """Compare the app with its documents, and exit with 1 on a breaking change."""
+    from routed.cli.contract import check_contract
+    from routed.cli.project import Project
+
+    check_contract(Project.here(context).describe(), folder, json)
+
+
 @app.command(epilog="Example: routed dev --port 4566")
 def dev(
     port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 picks one.")] = 4566, context: Context = None
@@ -111,10 +137,13 @@ def dev(
 def send(
     source: Source,
     key: Annotated[str, Argument(help='The route\'s key, or "*" to leave that to the body.')],
-    file: Annotated[typer.FileBinaryRead, Argument(help='The body, or "-" for standard input.')],
+    file: Annotated[typer.FileBinaryRead, Argument(help='The body, or a whole Lambda event; "-" is standard input.')],
     group: Annotated[str | None, Option(help="The FIFO group or partition key.")] = None,
     delay: Annotated[int | None, Option(help="Seconds for which a standard queue holds it back.")] = None,
-    attribute: Annotated[list[str] | None, Option(help="A message attribute, as NAME=VALUE. Repeatable.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Send the file as it is, unchecked, to rehearse bad input.")] = False,
+    attribute: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="A message attribute. Repeatable.")
+    ] = None,
     stack: Stack = None,
     function: Function = None,
     profile: Profile = None,
@@ -123,12 +152,13 @@ def send(
 ) -> None:
     """Validate a message against its route's model in this folder's app, then send it."""
     from routed.cli.project import Project
-    from routed.cli.send import send_message
+    from routed.cli.send import Order, send_message
     from routed.registry.publisher import Sending
 
-    deployment = _deployment(stack, profile, region, function)
-    sending = Sending(group, delay, pairs("--attribute", attribute))
-    send_message(Project.here(context), deployment, source, None if key == "*" else key, file.read(), sending)
+    order = Order(
+        source, None if key == "*" else key, file.read(), Sending(group, delay, pairs("--attribute", attribute)), raw
+    )
+    send_message(Project.here(context), lambda: _deployment(stack, profile, region, function), order)
 
 
 @app.command(epilog="Example: routed fire Report.Nightly")

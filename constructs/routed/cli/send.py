@@ -1,81 +1,192 @@
 """`routed send`."""
 
+import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from routed.bundling.reader import ManifestReader
-from routed.bundling.requirements import requirements_of
-from routed.bundling.selection import collect
-from routed.bundling.target import Target
-from routed.cli.deployed import DeployedSource, Deployment
 from routed.cli.output import MISUSED, CommandError, note, print_json, say
 from routed.cli.project import Project
+from routed.cli.reading import reader_of
 from routed.plan.description import Described
 from routed.plan.manifest import RouteInfo
 from routed.plan.options import at_run_time
 from routed.registry.delivery import Reject
 from routed.registry.errors import PublishError, nearest
 from routed.registry.publisher import Sending
+from routed.registry.source import Source
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.route.decoding import json_or_none, text_of
 from routed.runtime.route.keys import key_in_body, showable
 from routed.runtime.route.serializing import as_text, with_key, within
+from routed.runtime.wires.base import Saved, wire_class
+
+if TYPE_CHECKING:
+    from routed.cli.deployed import DeployedSource, Deployment
 
 
-def send_message(
-    project: Project, deployment: Deployment, source: str, key: str | None, data: bytes, sending: Sending
-) -> None:
-    deployed = deployment.sources(source)
-    if instead := deployed[0].declared.how_to_send:
-        raise CommandError(f'nothing can be sent to the {deployed[0].kind} source "{source}". {instead}.', MISUSED)
+class Order(NamedTuple):
+    """What the user asked for."""
+
+    source: str
+    key: str | None
+    data: bytes
+    sending: Sending
+    is_raw: bool = False
+
+
+class _Message(NamedTuple):
+    body: str | bytes
+    key: str | None
+    sending: Sending
+
+
+def send_message(project: Project, connect: Callable[[], "Deployment"], order: Order) -> None:
+    with ThreadPoolExecutor(2) as pool:
+        judge, functions = _Judge(pool, order), project.remembered()
+        for function in [each for each in functions or () if order.source in each.plan.consumers][:2]:
+            with suppress(CommandError):  # Meanwhile, AWS is asked which of them it is.
+                judge.start(function)
+        deployed = (deployment := connect()).sources(order.source)
+        if instead := deployed[0].declared.how_to_send:
+            raise CommandError(
+                f'nothing can be sent to the {deployed[0].kind} source "{order.source}". {instead}.', MISUSED
+            )
+        receivers = [
+            (each, _function_of(each, functions := functions or project.describe(), deployment.name))
+            for each in deployed
+        ]
+        messages = _messages(order, receivers[0][1].plan.consumers[order.source].source)
+        takers = [_takers(order, message, receivers) for message in messages]
+        for _, function in receivers:
+            for index, problem in enumerate(judge.start(function).result()):
+                if problem and any(function is each for _, each, _ in takers[index]):
+                    which = f"record {index + 1}" if len(messages) > 1 else "it"
+                    raise CommandError(
+                        f"nothing was sent: {function.plan.name} would reject {which}: {problem}.", MISUSED
+                    )
+    for send in [_prepared(deployment, order, *each) for each in zip(messages, takers, strict=True)]:
+        send()
+
+
+class _Judge:
+    """Takes the messages through a function's own dispatcher, in a subprocess, once for each that could differ."""
+
+    def __init__(self, pool: ThreadPoolExecutor, order: Order) -> None:
+        self._pool, self._order = pool, order
+        self._started: dict[str, Future[list[str | None]]] = {}
+
+    def start(self, function: Described) -> "Future[list[str | None]]":
+        consumer, options = function.plan.consumers[self._order.source], at_run_time(function.plan.options)
+        samples: list[dict[str, Any]] = [
+            {"source": self._order.source, "key": each.key, "body": each.body, "options": options}
+            for each in ([] if self._order.is_raw else _messages(self._order, consumer.source))
+        ]
+        if consumer.source.by_pattern:
+            routes = [_route_for(function, self._order, each["key"]) for each in samples]
+            samples = [each | {"key": route and route.key} for each, route in zip(samples, routes, strict=True)]
+        if (name := json.dumps([function.entry, function.include, function.environment, samples])) not in self._started:
+            self._started[name] = self._pool.submit(
+                lambda: reader_of(function).sample_problems(samples) if samples else []
+            )
+        return self._started[name]
+
+
+def _messages(order: Order, source: Source) -> list[_Message]:
+    """The file as it is; or the messages in it, if it is a whole event that Lambda got from such a source."""
+    layout = source.layout
     try:
-        body = text_of(data)
+        saved = [Saved(order.data if order.is_raw else text_of(order.data), {}, None)]
+        saved = (not order.is_raw and wire_class(source).saved(str(saved[0].body))) or saved
     except Reject as rejected:
         raise CommandError(f"nothing was sent: {rejected.reason}.", MISUSED) from None
-
-    layout, value = deployed[0].layout, json_or_none(body)
-    if layout.payload and isinstance(value, dict) and layout.payload[0] not in value:  # It is the payload alone.
-        body = as_text(within(layout.payload, body))
-    receivers = _receivers(project.describe(), deployment.name, deployed, key, body)
-    for _, function, route in receivers:
-        code = collect(Path(function.entry), map(Path, function.include), "routed send", function.exclude)
-        reader = ManifestReader(code, requirements_of(code.entry), function.environment, Target(function.python))
-        if problem := reader.sample_problem(
-            source=source,
-            key=route.key if route.source and route.source.by_pattern else key,
-            body=body,
-            options=at_run_time(function.plan.options),
+    messages = []
+    for body, own, group, own_key in saved:
+        attributes = {**own, **(order.sending.attributes or {})}
+        key = attributes.pop(layout.attribute or "", own_key)
+        if (
+            layout.payload
+            and not order.is_raw
+            and isinstance(value := json_or_none(body), dict)
+            and layout.payload[0] not in value
         ):
-            raise CommandError(f"nothing was sent: {function.plan.name} would reject it: {problem}.", MISUSED)
+            body = as_text(within(layout.payload, body))  # It is the payload alone.
+        sending = order.sending._replace(group=order.sending.group or group, attributes=attributes)
+        messages.append(_Message(body, order.key or (key if isinstance(key, str) else None), sending))
+    return messages
 
-        attributes = {**(sending.attributes or {}), **({layout.attribute: key} if layout.attribute and key else {})}
-        if route.source and route.source.filters_out(value, attributes):
+
+def _function_of(target: "DeployedSource", functions: list[Described], stack: str) -> Described:
+    namesakes = [
+        each for each in functions if each.plan.name == target.function and target.source in each.plan.consumers
+    ]
+    if not namesakes:
+        raise CommandError(f"{target.label} is deployed, but is not in this folder's app.", MISUSED)
+    return next((each for each in namesakes if each.stack == stack), namesakes[0])
+
+
+Taker = tuple["DeployedSource", Described, RouteInfo]
+
+
+def _takers(order: Order, message: _Message, receivers: list[tuple["DeployedSource", Described]]) -> list[Taker]:
+    """The consumers that are to judge a message, each with a route: those that take its key, if it has one key."""
+    consumers = [function.plan.consumers[order.source] for _, function in receivers]
+    key = message.key or showable(key_in_body(message.body, consumers[0].source.layout.field))
+    found = [(target, function, route) for target, function in receivers if (route := _route_for(function, order, key))]
+    if not found:
+        keys = [route.key for consumer in consumers for route in consumer.routes if route.key]
+        problem = f'has no key "{key}".{nearest(key, keys)}' if key else "needs a key."
+        raise CommandError(f'"{order.source}" {problem}', MISUSED)
+    return found
+
+
+def _route_for(function: Described, order: Order, key: str | None) -> RouteInfo | None:
+    consumer = function.plan.consumers[order.source]
+    if consumer.source.by_pattern:
+        return consumer.route_for(key) or next(
+            (each for each in consumer.routes if each.source and each.source.sent_key(None) == key), None
+        )
+    return consumer.route_for(key) if key and not order.is_raw else consumer.routes[0]
+
+
+def _prepared(deployment: "Deployment", order: Order, message: _Message, takers: list[Taker]) -> Callable[[], None]:
+    """Raises for whatever would be refused, so that of several messages all are sent or none."""
+    addresses = {_address(target, route): (target, route.source) for target, _, route in takers}
+    if len(addresses) > 1:
+        raise CommandError(f'several functions have their own "{order.source}". Choose one with --function.', MISUSED)
+    [(address, (target, source))] = addresses.items()
+    assert source is not None
+    body, key, sending = message
+    if order.is_raw and not source.layout.attribute and not isinstance(json_or_none(body), dict):
+        key = None  # It has no place for one.
+    if source.responds:
+        if sending.delay or sending.attributes:
+            raise CommandError(f"{source.label} takes no delay and no attributes.", MISUSED)
+        with _as_wrong_input():
+            request = as_text(with_key(body, source.layout.field, key)).encode()
+        return lambda: _invoke(deployment, target, request)
+    sender = sender_for(deployment.call, source, address, sending)
+    with _as_wrong_input():
+        entries = sender.entries(key, [body], {})
+    attributes = {**(sending.attributes or {}), **({source.layout.attribute or "": key} if key else {})}
+    for _, function, route in takers:
+        if route.source and route.source.filters_out(json_or_none(body), attributes):
             note(
                 f"{function.plan.name} will not get it: it does not match the pattern of {route.source.label}.",
                 "yellow",
             )
-    addresses = {_address(target, route): (target, route) for target, _, route in receivers}
-    if len(addresses) > 1:
-        raise CommandError(f'several functions have their own "{source}". Choose one with --function.', MISUSED)
-    [(address, (target, route))] = addresses.items()
-    assert route.source is not None
-    if route.source.responds:
-        if sending.delay or sending.attributes:
-            raise CommandError(f"{route.source.label} takes no delay and no attributes.", MISUSED)
-        return _invoke(deployment, target, key, body)
-    sender = sender_for(deployment.call, route.source, address, sending)
-    with _as_wrong_input():
-        entries = sender.entries(key, [body], {})
-    sender.send_all(entries, time.sleep)
-    return say(f"Sent {key or 'a message'} to {route.source.label}.")
+
+    def send() -> None:
+        sender.send_all(entries, time.sleep)
+        say(f"Sent {key or 'a message'} to {source.label}.")
+
+    return send
 
 
-def _invoke(deployment: Deployment, target: DeployedSource, key: str | None, body: str) -> None:
-    with _as_wrong_input():
-        request = with_key(body, target.layout.field, key)
-    response, error = deployment.invoke(target, request.encode() if isinstance(request, str) else request)
+def _invoke(deployment: "Deployment", target: "DeployedSource", request: bytes) -> None:
+    response, error = deployment.invoke(target, request)
     if error:
         raise CommandError(f"{target.function} failed: {error}")
     print_json(response)
@@ -89,30 +200,7 @@ def _as_wrong_input() -> Iterator[None]:
         raise CommandError(str(error), MISUSED) from None
 
 
-def _receivers(
-    functions: list[Described], stack: str, deployed: list[DeployedSource], key: str | None, body: str
-) -> list[tuple[DeployedSource, Described, RouteInfo]]:
-    """The consumers that are to judge a message, each with a route: those that take its key, if it has one key."""
-    one_key = key or showable(key_in_body(body, deployed[0].layout.field))
-    found, keys = [], []
-    for target in deployed:
-        namesakes = [
-            each for each in functions if each.plan.name == target.function and target.source in each.plan.consumers
-        ]
-        if not namesakes:
-            raise CommandError(f"{target.label} is deployed, but is not in this folder's app.", MISUSED)
-        function = next((each for each in namesakes if each.stack == stack), namesakes[0])
-        consumer = function.plan.consumers[target.source]
-        keys += [route.key for route in consumer.routes if route.key]
-        if route := consumer.route_for(one_key) if one_key or consumer.source.by_pattern else consumer.routes[0]:
-            found.append((target, function, route))
-    if not found:
-        problem = f'has no key "{one_key}".{nearest(one_key, keys)}' if one_key else "needs a key."
-        raise CommandError(f'"{deployed[0].source}" {problem}', MISUSED)
-    return found
-
-
-def _address(target: DeployedSource, route: RouteInfo) -> str:
+def _address(target: "DeployedSource", route: RouteInfo) -> str:
     if target.buses and route.source:
         if route.source.resource not in target.buses:
             raise CommandError(f"{route.source.label} is not deployed yet.", MISUSED)

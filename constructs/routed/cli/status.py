@@ -1,9 +1,11 @@
 """`routed status`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
-from routed.cli.deployed import DeployedSource, Deployment
+from routed.cli.deployed import AT_ONCE, DeployedSource, Deployment
 from routed.cli.output import print_json, print_table, step
 from routed.cli.stores import store_of
 from routed.dead_letters.queue_store import queue_counts
@@ -12,7 +14,8 @@ from routed.dead_letters.queue_store import queue_counts
 def print_status(deployment: Deployment, as_json: bool) -> None:
     with step("Counting"):
         sources = deployment.sources()
-        rows = [_status(deployment, source) for source in sources]
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            rows = list(pool.map(partial(_status, deployment), sources))
     if as_json:
         return print_json(rows)
     cells = (

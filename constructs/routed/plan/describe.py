@@ -1,15 +1,17 @@
 """Writes the manifest of live registries."""
 
+import inspect
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from routed.plan.manifest import Manifest, Publication, RouteInfo
-from routed.plan.schemas import schema_of
-from routed.registry.errors import collecting
+from routed.plan.contracts.openapi import MEDIA, request_schema
+from routed.plan.contracts.schemas import schema_of, schemas_of
+from routed.plan.manifest import Manifest, Publication, RouteInfo, Schema
+from routed.registry.errors import RegistryError, collecting
 from routed.registry.event_registry import EventRegistry
-from routed.registry.handlers import is_async, model_name, name_of
-from routed.registry.routes import Route
+from routed.registry.handlers import innermost, is_async, model_name, name_of
+from routed.registry.routes import Route, adapter_for
 from routed.registry.services import needed
 from routed.runtime.wires.base import wire_class
 from routed.sources.defaults import admitted, possible_sources
@@ -43,15 +45,46 @@ def _decorator_problems(decorator: Any) -> Iterator[str]:
         yield f"{name_of(decorator)} cannot decorate a handler ({type(error).__name__}: {error}). {fix}"
 
 
+def _request(inputs: list[tuple[str, str, Any, bool, str | None]]) -> Schema:
+    """From each one's place, name and annotation, whether it is required, and its content type if that is not JSON."""
+    schemas, shared = schemas_of({index: adapter_for(each[2]) for index, each in enumerate(inputs)})
+    parts = [
+        (place, name, schemas[index] | ({MEDIA: media} if media else {}), is_required)
+        for index, (place, name, _, is_required, media) in enumerate(inputs)
+    ]
+    return request_schema(parts) | shared
+
+
+def _response(returns: Any, media: str | None) -> Schema:
+    try:
+        schema = None if isinstance(returns, str) else schema_of(adapter_for(returns), "serialization")
+    except RegistryError:
+        schema = None
+    return (schema or {}) | ({MEDIA: media} if media else {})
+
+
+def _doc(route: Route) -> str:
+    """Never one that is inherited."""
+    target = route.handler.target
+    owners = (getattr(target, "handle", None), target) if inspect.isclass(target) else (innermost(target),)
+    return inspect.cleandoc(next((each.__doc__ for each in owners if each and each.__doc__), ""))
+
+
 def _route(registry: EventRegistry, route: Route) -> RouteInfo:
     model, services = route.event_model, needed(route.handler.every_argument, registry.recipes)
     facts = {name: fact for each in possible_sources(route) for name, fact in wire_class(each).facts(route).items()}
+    schema = None if model in (str, bytes) else schema_of(route.adapter, "validation")
+    if (inputs := facts.pop("inputs", None)) is not None:
+        schema = _request(inputs)
+    returns = facts.pop("returns", Any) if route.source and route.source.responds else None
     return RouteInfo(
         key=route.key,
         source=route.source,
         handler=route.handler.name,
         model=facts.get("model", model and model_name(model)),
-        schema=None if model in (str, bytes) else schema_of(route.adapter, "validation"),
+        schema=schema,
+        response=None if returns is None else _response(returns, facts.pop("media", None)),
+        doc=_doc(route),
         where=route.where,
         idempotent=bool(route.idempotent),
         takes_nothing=not route.handler.arguments,

@@ -1,7 +1,7 @@
 """A function as its CDK app built it, in the form that the app hands to the command line."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from routed.plan.function import FunctionPlan, plan_function
@@ -31,17 +31,24 @@ class Described:
     python: str
     exclude: Sequence[str] = ()
     alias: str | None = None
+    machine: str | None = None
+    """With those below: how its registry was read, and from what, so that it can be read again without the app."""
+    region: str = "us-east-1"
+    has_layers: bool = False
+    code: str = ""
+    requirements: str = ""
+    manifest: Manifest = field(default_factory=Manifest)
 
     def locate(self, source: Source) -> Hashable:
         return self.identities.get(destination_id(source)) or (self.stack, self.plan.name, source.name)
 
     def dump(self) -> dict[str, Any]:
         manifest = Manifest(self.plan.routes, self.plan.publications, wrappers=self.plan.wrappers).dump()
-        return vars(self) | {"plan": [self.plan.name, manifest, self.plan.options]}
+        return vars(self) | {"plan": [self.plan.name, manifest, self.plan.options], "manifest": self.manifest.dump()}
 
     @classmethod
     def load(cls, data: dict[str, Any]) -> "Described":
         name, manifest, options = data["plan"]
         plan = plan_function(name, Manifest.load(manifest), where="", options=options)
-        fields: dict[str, Any] = data | {"plan": plan}
+        fields: dict[str, Any] = data | {"plan": plan, "manifest": Manifest.load(data["manifest"])}
         return cls(**fields)

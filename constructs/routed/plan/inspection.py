@@ -8,8 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from routed.plan.describe import describe
-from routed.plan.samples import sample_problem
 from routed.registry.errors import collecting
 from routed.sources.defaults import registries_of
 
@@ -31,19 +29,21 @@ def _lines(name: str) -> tuple[int, dict[object, int]]:
     return start, {each.value: each.lineno for each in reversed(keys) if isinstance(each, ast.Constant)}
 
 
-def read(sample: dict[str, Any] | None) -> dict[str, Any]:
+def read(samples: list[dict[str, Any]] | None) -> dict[str, Any]:
     with collecting() as problems, warnings.catch_warnings(record=True) as warned:
         try:
             registries = registries_of(import_module("registry"), locate)
         except BaseException as error:
             causes = {"missing": isinstance(error, ModuleNotFoundError), "called_aws": _called_aws(error)}
             return {"problems": problems, "crash": crash(error), **causes}
-        manifest = describe(registries)
+        if samples is not None:
+            return {
+                "samples": [import_module("routed.plan.samples").sample_problem(registries, **each) for each in samples]
+            }
+        manifest = import_module("routed.plan.describe").describe(registries)  # Which samples need not wait for.
     manifest.problems[:0] = problems
     manifest.warnings.extend(str(each.message) for each in warned if " but registered with " in str(each.message))
-    if sample is None:
-        return {"manifest": manifest.dump()}
-    return {"sample": sample_problem(registries, **sample)}
+    return {"manifest": manifest.dump()}
 
 
 def _called_aws(error: BaseException | None) -> bool:

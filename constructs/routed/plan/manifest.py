@@ -20,13 +20,16 @@ class RouteInfo:
     handler: str
     model: str | None
     schema: Schema | None
-    """The JSON that the model accepts, leaving out whatever a validator might convert."""
+    """The JSON that the model accepts."""
     where: str
     idempotent: bool = False
     takes_nothing: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
     """From the wires of the kinds that it may be on."""
     enabled: bool = True
+    response: Schema | None = None
+    """On a source that answers."""
+    doc: str = ""
     takes_batch: bool = False
     scoped: list[str] = field(default_factory=list)
     """Its services that do not live as long as the process, in words."""
@@ -69,6 +72,11 @@ class Manifest:
         publications = [Publication(**_load_entry(each)) for each in data["publications"]]
         return cls(routes, publications, data["problems"], data["warnings"], data["wrappers"])
 
+    def without_places(self) -> dict[str, Any]:
+        """All that the template can depend on: not the lines, nor the docstrings."""
+        routes = [replace(each, where="", doc="") for each in self.routes]
+        return replace(self, routes=routes, publications=[replace(each, where="") for each in self.publications]).dump()
+
     def relocated(self, move: Callable[[str], str]) -> "Manifest":
         """With `move` applied to every text that names a file."""
         return Manifest(
@@ -80,23 +88,25 @@ class Manifest:
         )
 
 
+def dump_source(source: Source) -> list[Any]:
+    return [source.package, source.kind, to_jsonable_python(source.values(), fallback=place_as_json)]
+
+
+def load_source(data: list[Any], where: str) -> Source:
+    package, kind, values = data
+    try:
+        source: Source = kind_class(package, kind)(**{name: place_from_json(each) for name, each in values.items()})
+    except ImportError:
+        raise SynthError(
+            f'{where}: the kind "{kind}" comes from {package}, which cannot be imported here. '
+            "Install it, or put its folder on PYTHONPATH."
+        ) from None
+    return source
+
+
 def _dump_entry(entry: RouteInfo | Publication) -> dict[str, Any]:
-    source = entry.source
-    return vars(entry) | {
-        "source": source and [source.package, source.kind, to_jsonable_python(source.values(), fallback=place_as_json)]
-    }
+    return vars(entry) | {"source": entry.source and dump_source(entry.source)}
 
 
 def _load_entry(data: dict[str, Any]) -> dict[str, Any]:
-    if data["source"] is None:
-        return data
-    package, kind, values = data["source"]
-    try:
-        return data | {
-            "source": kind_class(package, kind)(**{name: place_from_json(each) for name, each in values.items()})
-        }
-    except ImportError:
-        raise SynthError(
-            f'{data["where"]}: the kind "{kind}" comes from {package}, which cannot be imported here. '
-            "Install it, or put its folder on PYTHONPATH."
-        ) from None
+    return data | {"source": data["source"] and load_source(data["source"], data["where"])}

@@ -87,7 +87,8 @@ def _problems(source: Source, values: dict[str, Any], is_consumed: bool) -> Iter
     allowed = [name for name in own if is_consumed or name in ("key_from", "payload_from", *source.shaping)] + [*rules]
     if unknown := [name for name in values if name not in allowed]:
         subject = source.label if is_consumed else f"{source.label}, which is only published to,"
-        yield f'{subject} has no option "{unknown[0]}".{nearest(unknown[0], allowed)} It has {quoted(allowed)}.'
+        hint = nearest(unknown[0], allowed, or_all=False)
+        yield f'{subject} has no option "{unknown[0]}".{hint} It has {quoted(allowed)}.'
         return
     try:
         changed = source.with_options(of_the_declaration(values))

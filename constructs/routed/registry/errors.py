@@ -57,10 +57,11 @@ def quoted(names: Iterable[object], limit: int = 20) -> str:
     return ", ".join(shown[:limit]) + more or "none"
 
 
-def nearest(name: object, known: Iterable[str]) -> str:
-    """A sentence, with its leading space, that names the closest of `known`."""
+def nearest(name: object, known: Iterable[str], *, or_all: bool = True) -> str:
+    """A sentence, with its leading space, that names the closest of `known` if one is close; else all, if few."""
     from difflib import get_close_matches
 
-    folded = {candidate.casefold(): candidate for candidate in known}
-    matches = get_close_matches(str(name)[:256].casefold(), folded, n=1, cutoff=0)
-    return f' The nearest is "{folded[matches[0]]}".' if matches else ""
+    folded, wanted = {candidate.casefold(): candidate for candidate in known}, str(name)[:256].casefold()
+    if matches := get_close_matches(wanted, folded, n=1):
+        return f' The nearest is "{folded[matches[0]]}".'
+    return f" It could be {quoted(sorted(folded.values()))}." if or_all and 0 < len(folded) <= 8 else ""

@@ -51,8 +51,9 @@ class Handler(NamedTuple):
     is_async: bool
     takes_batch: bool
     inputs: tuple[Parameter, ...] = ()
-    """With `returns`, only on a source that names its inputs."""
-    returns: Any = Any
+    """Only on a source that names its inputs."""
+    returns: Callable[[], Any] = lambda: Any
+    """Gives the return annotation, which few routes need."""
 
     @property
     def every_argument(self) -> tuple[Argument, ...]:
@@ -84,7 +85,7 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool, by_name
         roles = {each.name: _role(each, services) or Named(each.name) for each in named}
         inputs = tuple(each for each in named if isinstance(roles[each.name], Named))
         return Handler(
-            name, target, constructor, _arguments(named, roles), None, is_async(function), False, inputs, returns()
+            name, target, constructor, _arguments(named, roles), None, is_async(function), False, inputs, returns
         )
     arguments, annotation = _bind(name, parameters, services)
     takes_batch, annotation = unbatched(annotation)
@@ -95,7 +96,7 @@ def adapt(handler: Any, services: Container[object], *, has_model: bool, by_name
                 "Import it at the top of the module, outside TYPE_CHECKING, or pass model=."
             )
         annotation = None
-    return Handler(name, target, constructor, arguments, annotation, is_async(function), takes_batch)
+    return Handler(name, target, constructor, arguments, annotation, is_async(function), takes_batch, (), returns)
 
 
 def unbatched(annotation: Any) -> tuple[bool, Any]:

@@ -111,7 +111,7 @@ class Source:
         if self.fixed_keys and key is not None and key not in self.fixed_keys:
             raise RegistryError(
                 f'{self.label} has no key "{key}"; its keys are {quoted(self.fixed_keys)}.'
-                + nearest(key, self.fixed_keys)
+                + nearest(key, self.fixed_keys, or_all=False)
             )
         return key
 
@@ -146,6 +146,15 @@ class Source:
     def filters_out(self, payload: Any, attributes: Mapping[str, Any]) -> bool:
         """Whether the source's filter is certain to keep such a message from the function."""
         return False
+
+    def narrowings(self, before: Self) -> Iterator[tuple[str, bool]]:
+        """What a sender could do under an earlier declaration and now cannot, each with whether that is certain."""
+        old, new = getattr(before, "pattern", None), getattr(self, "pattern", None)
+        if new and old != new:
+            text = "has a new pattern, which drops what it does not match" if not old else "has another pattern"
+            yield f"it {text}. Check that no message that is wanted misses it.", not old
+        for key in sorted(set(getattr(before, "ignore", ())) - set(getattr(self, "ignore", ()))):
+            yield f'"{key}" is no longer ignored. Unless it has a route, its messages will be dead-lettered.', False
 
     def selector(self) -> str:
         """In words, what picks a route's messages beyond its key."""

@@ -29,9 +29,9 @@ class Recipient(NamedTuple):
 
 def recipients(functions: Sequence[Function], source: str | Source) -> list[Recipient]:
     """Every route of the source, in any function."""
-    found = [each for each in _all(functions) if means(source, each.source)]
+    found = [each for each in every_recipient(functions) if means(source, each.source)]
     if not found:
-        raise unknown_source(source, [each.source for each in _all(functions)])
+        raise unknown_source(source, [each.source for each in every_recipient(functions)])
     return found
 
 
@@ -99,7 +99,7 @@ def _field(payload: Any, path: FieldPath) -> Any:
     return payload if path else None
 
 
-def _all(functions: Sequence[Function]) -> Iterator[Recipient]:
+def every_recipient(functions: Sequence[Function]) -> Iterator[Recipient]:
     for function in functions:
         for route in (route for registry in function.registries for route in registry.routes):
             consumer = function.plan.consumers.get(route.source_name)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from routed.plan.channels import disagreement
 from routed.plan.consumer import Consumer
-from routed.plan.contracts import disagreement
 from routed.plan.options import at_run_time
 from routed.registry.errors import RegistryError
 from routed.registry.source import Source

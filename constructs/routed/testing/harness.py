@@ -1,20 +1,21 @@
 """Plays AWS in process, on a virtual clock, around the real dispatcher."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.redrive import redrive
 from routed.plan.consumer import DEFAULT_TIMEOUT
 from routed.plan.function import Schedules
 from routed.plan.options import Options
+from routed.registry.batch import Batch
 from routed.registry.delivery import Reject
 from routed.registry.errors import nearest, quoted
 from routed.registry.event_registry import Registry
@@ -29,7 +30,8 @@ from routed.runtime.route.payloads import PayloadReader
 from routed.sources.http import Http
 from routed.sources.http.fake import Client, Given, HttpResponse
 from routed.sources.schedule.fake import Scheduler
-from routed.testing.addressing import means, recipients, same_class, unknown_source
+from routed.testing.address import Address, Handles, Taking, Ways, routes_of
+from routed.testing.addressing import Recipient, means, recipients, same_class, unknown_source
 from routed.testing.clock import Chaos, Clock
 from routed.testing.cloud import Published, Trigger
 from routed.testing.deployment import deploy
@@ -38,6 +40,7 @@ from routed.testing.fakes import Send
 from routed.testing.function import Function
 from routed.testing.sandbox import Context
 
+T = TypeVar("T")
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
@@ -118,8 +121,40 @@ class Harness:
     ) -> Any:
         """Send models, plain values or raw text and bytes, and run all that is due. `Invoke` returns its response."""
         __tracebackhide__ = True
-        send = Send(recipients(self._functions, source), key, Sending(group, delay, attributes), deduplication_id)
-        declared = send.found[0].source
+        how = {"group": group, "deduplication_id": deduplication_id, "delay": delay, "attributes": attributes}
+        return self._send(recipients(self._functions, source), payloads, key=key, **how)
+
+    @overload
+    def to(
+        self,
+        handler: Taking[Batch[T]] | Handles[Batch[T]] | type[Handles[Batch[T]]],
+        *,
+        source: str | Source | None = None,
+        key: str | None = None,
+    ) -> Address[T]: ...
+
+    @overload
+    def to(
+        self, handler: type[Handles[T]], *, source: str | Source | None = None, key: str | None = None
+    ) -> Address[T]: ...
+
+    @overload
+    def to(
+        self, handler: Handles[T] | Taking[T], *, source: str | Source | None = None, key: str | None = None
+    ) -> Address[T]: ...
+
+    @overload
+    def to(self, handler: object, *, source: str | Source | None = None, key: str | None = None) -> Address[Any]: ...
+
+    def to(self, handler: object, *, source: str | Source | None = None, key: str | None = None) -> Address[Any]:
+        """The route of a handler. A type checker takes its first parameter for the payload."""
+        return Address(routes_of(self._functions, handler, source, key), Ways(self._send, self.fire))
+
+    def _send(self, found: list[Recipient], payloads: Sequence[Any], *, key: str | None, **how: Any) -> Any:
+        __tracebackhide__ = True
+        delay, attributes = how["delay"], how["attributes"]
+        send = Send(found, key, Sending(how["group"], delay, attributes), how["deduplication_id"])
+        declared = found[0].source
         if (delay or attributes) and not declared.publishable:
             raise HarnessError(f"{declared.label} takes no {'delay' if delay else 'attributes'}.")
         with self._settling():
@@ -234,6 +269,11 @@ class Harness:
         with self._settling():
             response: HttpResponse = self._cloud.fake(Http("/")).request(method, url, given)
         return response
+
+    def _share_modules(self, entry: Path) -> None:
+        """So that a test in this function's folder imports and patches the very modules that run."""
+        for each in (each for each in self._functions if each.modules.entry == entry.resolve()):
+            sys.modules.update(each.modules.own)
 
     def _context(self, method: str) -> Context:
         if self._cloud.running is None:

@@ -12,6 +12,9 @@ class Modules:
     """A module that the test imported from the same file is shared with it. Any other is this function's alone."""
 
     def __init__(self, entry: Path | None, include: Sequence[Path], environment: Mapping[str, str]) -> None:
+        self.entry = entry
+        self._added: list[str] = []
+        """To the import path, while it was active."""
         self.own: dict[str, ModuleType] = {}
         self._environment = environment
         self._first = [*map(str, [entry, *(path.parent for path in include)])] if entry else []
@@ -30,7 +33,7 @@ class Modules:
         for name in [name for name in claimed if not self._is_own(name, before[name])]:
             del sys.modules[name]
         sys.modules.update(self.own)
-        sys.path[:] = [*self._first, *path, *self._last]
+        sys.path[:] = given = [*self._added, *self._first, *path, *self._last]
         try:
             yield
         finally:
@@ -38,12 +41,23 @@ class Modules:
             own = [name for name, module in self._loaded().items() if self._is_own(name, module)]
             self.own |= {name: sys.modules.pop(name) for name in own}
             sys.modules.update(before)
+            self._added += [each for each in sys.path if each not in given]
             sys.path[:] = path
             for name, value in variables.items():
                 if value is None:
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = value
+
+    @contextmanager
+    def for_one_test(self) -> Iterator[None]:
+        """What its file imported stays. What it imports itself, or through the harness, is new in each test."""
+        kept = dict(self.own)
+        try:
+            with self.active():
+                yield
+        finally:
+            self.own = kept
 
     def _loaded(self) -> dict[str, ModuleType]:
         everything = list(sys.modules.items()) if self._places else []

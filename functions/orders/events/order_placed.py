@@ -10,6 +10,7 @@ LARGEST_ORDER = Decimal(10_000)
 
 
 def accept_order(order: OrderPlaced, store: Store, accepted: Publisher[OrderAccepted]) -> None:
+    """Store an order, and announce it. A very large one is kept for review."""
     total = sum((line.unit_price * line.quantity for line in order.lines), Decimal())
     if total > LARGEST_ORDER:
         raise Reject("the total needs a manual review")

@@ -17,6 +17,7 @@ class OrderState(BaseModel):
 
 
 def place_order(order: OrderPlaced, placed: Publisher[OrderPlaced]) -> Receipt:
+    """Queue an order."""
     placed.send(order)
     return Receipt(order_id=order.order_id)
 

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from events.order_cancelled import OrderCancelledHandler
+from events.order_placed import accept_order
+from routed.testing import Harness
 from shop.models import OrderAccepted, OrderCancelled, OrderPlaced
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -11,8 +14,8 @@ ORDER = OrderPlaced.model_validate_json((SAMPLES / "order_placed.json").read_byt
 CANCELLATION = OrderCancelled.model_validate_json((SAMPLES / "order_cancelled.json").read_bytes())
 
 
-def test_an_order_is_stored_and_announced(harness, store):
-    harness.send("orders", ORDER)
+def test_an_order_is_stored_and_announced(harness: Harness, store):
+    harness.to(accept_order).send(ORDER)
 
     assert store == {"order#1001": {"status": "accepted", "total": Decimal("29.99")}}
     assert harness.published("sales") == [OrderAccepted(order_id="1001", total=Decimal("29.99"))]
@@ -27,8 +30,9 @@ def test_an_order_is_taken_by_post_and_can_be_read(harness, store):
 
 
 @pytest.mark.routed(allow_failures=True)
-def test_a_cancellation_that_overtakes_its_order_waits_for_it(harness, store):
-    harness.send("orders", CANCELLATION, ORDER)
+def test_a_cancellation_that_overtakes_its_order_waits_for_it(harness: Harness, store):
+    harness.to(OrderCancelledHandler).send(CANCELLATION)
+    harness.to(accept_order).send(ORDER)
     harness.advance(timedelta(minutes=1))
 
     assert store["order#1001"]["status"] == "cancelled"
@@ -36,8 +40,8 @@ def test_a_cancellation_that_overtakes_its_order_waits_for_it(harness, store):
 
 
 @pytest.mark.routed(allow_failures=True)
-def test_a_very_large_order_is_kept_for_review(harness, store):
-    harness.send("orders", ORDER.model_copy(update={"lines": ORDER.lines * 400}))
+def test_a_very_large_order_is_kept_for_review(harness: Harness, store):
+    harness.to(accept_order).send(ORDER.model_copy(update={"lines": ORDER.lines * 400}))
 
     assert [letter.reason for letter in harness.dead_letters("orders")] == ["the total needs a manual review"]
     assert store == {}

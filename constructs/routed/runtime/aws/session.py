@@ -17,21 +17,31 @@ class _Files(JSONFileLoader):  # type: ignore[misc]
 
 
 class _Models(Loader):  # type: ignore[misc]
-    wanted = ""
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.wanted = {"sts", "sso", "sso-oidc", "signin"}
+        """From the start, those that botocore calls for a profile's credentials."""
 
     def list_available_services(self, type_name: str) -> list[str]:
         """botocore asks only to check the name, and would search 400 folders."""
-        return [self.wanted]
+        return sorted(self.wanted)
 
 
 class Clients:
-    def __init__(self) -> None:
-        self._session, self._models = Session(), _Models(file_loader=_Files())
+    def __init__(self, profile: str | None = None, region: str | None = None) -> None:
+        self._session, self._models = Session(profile=profile), _Models(file_loader=_Files())
         self._session.register_component("data_loader", self._models)
+        if region:
+            self._session.set_config_variable("region", region)
 
-    def create(self, service: str, region: str | None) -> Any:
-        """Parameters are not validated: the tests hold every call against botocore's models."""
-        self._models.wanted = service
+    @property
+    def region(self) -> str | None:
+        region: str | None = self._session.get_config_variable("region")
+        return region
+
+    def create(self, service: str, region: str | None, config: Any = None) -> Any:
+        """By default for a function, whose parameters are not validated: tests hold each against botocore's models."""
         timing = {"connect_timeout": 2, "read_timeout": 8, "retries": {"mode": "standard"}}
-        config = Config(**timing, max_pool_connections=50, parameter_validation=False)
+        config = config or Config(**timing, max_pool_connections=50, parameter_validation=False)
+        self._models.wanted.add(service)
         return self._session.create_client(service, region_name=region, config=config)

@@ -54,10 +54,10 @@ def unroutable(key: Hashable, known: Collection[str], layout: Layout) -> Reject:
         problem = f"missing key: there is no {layout.key_place}, and the source has no default_key."
     elif not isinstance(key, str):
         kind, text = key if isinstance(key, NotAString) else (type(key).__name__, key)
-        problem = f"invalid key: {layout.key_name} is of type {kind}, not a string.{nearest(text, known)}"
+        problem = f"invalid key: {layout.key_name} is of type {kind}, not a string.{nearest(text, known, or_all=False)}"
     else:
         name = f' "{key}"' if showable(key) else ""
-        problem = f"unknown key{name}.{nearest(key, known)}"
+        problem = f"unknown key{name}.{nearest(key, known, or_all=False)}"
     return refusal(f"{problem} Registered: {quoted(known)}.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from routed.registry.errors import DispatchError
 from routed.registry.layout import Layout
@@ -30,6 +30,16 @@ class Match(IntEnum):
     BY_KEY = 4
     BY_NAME = 5
     CERTAIN = 6
+
+
+class Saved(NamedTuple):
+    """A message as its producer sent it."""
+
+    body: str | bytes
+    attributes: Mapping[str, Any]
+    group: str | None
+    key: str | None = None
+    """If it is in neither the body nor the attributes."""
 
 
 class Wire:
@@ -140,6 +150,11 @@ class Wire:
         """The key in the JSON of a dead letter."""
         return key_in(value, layout.field)
 
+    @classmethod
+    def saved(cls, text: str) -> list[Saved]:
+        """The messages in a whole event of this kind, as one copies it from a log. None in any other text."""
+        return []
+
     @staticmethod
     def carried(value: Any) -> list[tuple[str, Any]] | None:
         """The keys and the payloads' values, if the JSON of a body on another source is a message of this kind."""
@@ -158,6 +173,17 @@ class Wire:
 def wire_class(source: Source | type[Source]) -> type[Wire]:
     found: type[Wire] = kind_class(source.package, source.kind, "wire")
     return found
+
+
+def records_in(text: str, origin: str, field: str) -> list[Any]:
+    """Those of an event, if each is from `origin` and has `field`."""
+    event = json_or_none(text)
+    records = event.get("Records") if isinstance(event, dict) else None
+    fits = (
+        isinstance(each, dict) and field in each and origin in (each.get("eventSource"), each.get("EventSource"))
+        for each in records or ()
+    )
+    return records if isinstance(records, list) and all(fits) else []
 
 
 def detail_type(event: Any) -> str | None:

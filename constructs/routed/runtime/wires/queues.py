@@ -6,14 +6,14 @@ from typing import Any
 from routed.registry.source import Source
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.provider import AwsProvider
-from routed.runtime.aws.sqs import attribute_value, binary, group_of
+from routed.runtime.aws.sqs import REASON, attribute_value, binary, group_of
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.context import Invocation, Message
 from routed.runtime.route.compiled import CompiledRoute, Pending
 from routed.runtime.route.decoding import as_parsed_by_lambda, json_or_none
 from routed.runtime.route.serializing import with_key
 from routed.runtime.settle.per_item import PerItem
-from routed.runtime.wires.base import Wire, detail_type
+from routed.runtime.wires.base import Saved, Wire, detail_type, records_in
 
 _NONE: dict[str, Any] = {}
 
@@ -70,6 +70,17 @@ class SqsWire(Wire):
             return {"messageId": "sample", "body": with_key(body, self.layout.field, key)}
         attributes = {self._attribute: {"stringValue": key}} if key else {}
         return {"messageId": "sample", "body": body, "messageAttributes": attributes}
+
+    @classmethod
+    def saved(cls, text: str) -> list[Saved]:
+        found = []
+        for record in records_in(text, "aws:sqs", "body") or records_in(text, "aws:sns", "Sns"):
+            envelope = record.get("Sns") or sns_envelope(str(record["body"]))
+            attributes = {name: each for name, each in attributes_of(record, envelope).items() if name != REASON}
+            found.append(
+                Saved(str(envelope.get("Message") if envelope else record["body"]), attributes, group_of(record))
+            )
+        return found
 
     def group(self, record: Any) -> str | None:
         return group_of(record)

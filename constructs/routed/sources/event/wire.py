@@ -14,10 +14,10 @@ from routed.runtime.aws.sqs import Entry
 from routed.runtime.context import Message
 from routed.runtime.route.chooser import Tags
 from routed.runtime.route.compiled import CompiledRoute, Pending
-from routed.runtime.route.decoding import json_or_none, parse, text_of
+from routed.runtime.route.decoding import json_or_none, parse, parse_exactly, text_of
 from routed.runtime.route.router import Router
 from routed.runtime.route.serializing import as_text, with_fields
-from routed.runtime.wires.base import Match, detail_type
+from routed.runtime.wires.base import Match, Saved, detail_type
 from routed.runtime.wires.queues import SqsWire
 from routed.sources.event import Event
 
@@ -79,6 +79,13 @@ class EventWire(SqsWire):
         event: Any = next(each.route.source for each in self.router.all if each.route.key == key)
         head = json.dumps({"source": event.source, "detail-type": event.detail_type})
         return super().sample(f'{head[:-1]}, "detail": {body}}}', None)
+
+    @classmethod
+    def saved(cls, text: str) -> list[Saved]:
+        events = [parse_exactly(str(each.body)) for each in super().saved(text)] or [parse_exactly(text)]
+        if not all(detail_type(each.value) and {"source", "detail"} <= each.value.keys() for each in events):
+            return []
+        return [Saved(each.json(each.value["detail"]), {}, None, detail_type(each.value)) for each in events]
 
     def message_id(self, message: Message) -> str:
         return str(_event_in(message).get("id") or super().message_id(message))

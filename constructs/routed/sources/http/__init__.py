@@ -100,6 +100,14 @@ class Http(Called):
         taken = {each.shape for each, _ in other}
         return next((f"both claim {key}. Remove one." for each, key in own if each.shape in taken), None)
 
+    def narrowings(self, before: Self) -> Iterator[tuple[str, bool]]:
+        if before.public and not self.public:
+            yield "it is no longer public. Have its callers send credentials first.", True
+        if more := [each for each in self.scopes if each not in before.scopes]:
+            yield f"it now needs the scope {' '.join(more)}. Issue that to its callers first.", True
+        if self.status != before.status:
+            yield f"it answers with {self.status}, and no longer {before.status}. Keep the status.", True
+
     def selector(self) -> str:
         access = "public" if self.public else f"scopes {' '.join(self.scopes)}" if self.scopes else "closed"
         return access if self.status == USUAL_STATUS else f"{access}, {self.status}"

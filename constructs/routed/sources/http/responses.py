@@ -42,7 +42,7 @@ class Responder:
 
     def __init__(self, route: Route) -> None:
         assert isinstance(route.source, Http)
-        self._status, returns = route.source.status, route.handler.returns
+        self._status, returns = route.source.status, route.handler.returns()
         if isinstance(returns, str):
             raise RegistryError(
                 f"{route.handler.name}: the return annotation {returns} cannot be resolved at run time. "
@@ -52,6 +52,7 @@ class Responder:
         self.model: Any = reduce(or_, [each for each in choices if each is not Response] or [Any])
         self.adapter = None if self.model is Any else adapter_for(self.model)
         self._is_raw = self.adapter is None or bare(self.model) in (str, bytes)
+        self.media = {str: TEXT, bytes: BYTES}.get(bare(self.model)) if self._is_raw else None
         if self.adapter:
             self._validate, self._dump = self.adapter.validator.validate_python, self.adapter.serializer.to_json
 

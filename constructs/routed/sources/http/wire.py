@@ -20,7 +20,7 @@ from routed.runtime.wires.base import Match, Wire
 from routed.sources.http import Http
 from routed.sources.http.binding import Binding
 from routed.sources.http.messages import HttpError, Request
-from routed.sources.http.responses import BadResponse, Responder, problem
+from routed.sources.http.responses import BYTES, BadResponse, Responder, problem
 
 Respond = Callable[[Any], dict[str, Any]]
 
@@ -98,10 +98,17 @@ class HttpWire(Wire):
     @staticmethod
     def facts(route: Route) -> dict[str, Any]:
         try:
-            binding, _ = Binding(route), Responder(route)
+            binding, responder = Binding(route), Responder(route)
         except RegistryError as error:
             return {"problems": [str(error)]}
-        return {"model": binding.body and model_name(binding.body.annotation)}
+        inputs = [
+            ("body", "", each.annotation, False, BYTES)
+            if each.place == "raw"
+            else (each.place, each.alias, each.annotation, each.is_required, None)
+            for each in sorted(binding.inputs, key=lambda each: each.place == "raw")
+        ]
+        model = binding.body and model_name(binding.body.annotation)
+        return {"model": model, "inputs": inputs, "returns": responder.model, "media": responder.media}
 
     def _new_endpoint(self, key: str) -> _Endpoint:
         if (route := self.router.routes.get(key)) is None:

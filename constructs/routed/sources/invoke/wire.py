@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from routed.registry.routes import Route
 from routed.runtime.context import Message
 from routed.runtime.route.decoding import as_parsed_by_lambda, parse
 from routed.runtime.route.serializing import as_text, with_key
@@ -27,6 +28,10 @@ class InvokeWire(Wire):
         if pending := self.router.deliver(message, as_parsed_by_lambda(request)):
             await pending
         message.lane.invocation.response = to_jsonable_python(message.result)
+
+    @staticmethod
+    def facts(route: Route) -> dict[str, Any]:
+        return {"returns": route.handler.returns()}
 
     def sample(self, body: str, key: str | None) -> Any:
         return {"messageId": "sample", "body": parse(as_text(with_key(body, self.layout.field, key)))}

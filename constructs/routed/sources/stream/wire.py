@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from routed.registry.delivery import Reject, refusal
-from routed.registry.layout import Layout
+from routed.registry.layout import USUAL, Layout
 from routed.runtime.aws.failure_objects import Place
 from routed.runtime.aws.sending import Sender, random_id
 from routed.runtime.aws.sqs import Entry
@@ -15,6 +15,7 @@ from routed.runtime.route.compiled import Pending
 from routed.runtime.route.decoding import text_of
 from routed.runtime.route.keys import key_in_body
 from routed.runtime.route.serializing import as_text, with_fields, with_key
+from routed.runtime.wires.base import Saved, records_in
 from routed.runtime.wires.shards import ShardWire
 
 _KPL_MAGIC_IN_BASE64 = "84maw"
@@ -65,6 +66,14 @@ class StreamWire(ShardWire):
     def sample(self, body: str, key: str | None) -> Any:
         data = as_text(with_key(body, self.layout.field, key)).encode()
         return {"kinesis": {"sequenceNumber": "0", "data": _base64(data)}}
+
+    @classmethod
+    def saved(cls, text: str) -> list[Saved]:
+        try:
+            stored = [cls.stored(each, USUAL) for each in cls.unpacked(records_in(text, "aws:kinesis", "kinesis"))]
+        except (LookupError, TypeError, ValueError):
+            raise refusal("a record's data is missing, or is not base64") from None
+        return [Saved(text_of(data), {}, group) for _, data, group in stored]
 
     def group(self, record: Any) -> str | None:
         group: str | None = record["kinesis"].get("partitionKey")

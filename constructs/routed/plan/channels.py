@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from itertools import combinations, product
 
 from routed.plan.consumer import Consumer
+from routed.plan.contracts.schemas import within
+from routed.plan.contracts.wording import mismatches
 from routed.plan.function import FunctionPlan
 from routed.plan.manifest import Publication, RouteInfo
-from routed.plan.schemas import mismatches, within
 from routed.registry.errors import nearest
 from routed.registry.layout import Layout
 from routed.registry.source import Source

@@ -1,0 +1,5 @@
+"""`python -m routed.cli`."""
+
+from routed.cli.main import main
+
+main()

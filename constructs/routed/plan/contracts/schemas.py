@@ -1,0 +1,151 @@
+"""JSON schemas of models, with `x-` notes of all that decides what they accept and JSON Schema cannot say."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+from routed.plan.manifest import Schema
+from routed.registry.handlers import name_of
+from routed.registry.layout import FieldPath
+
+Mode = Literal["validation", "serialization"]
+CODE, LIMITS, NAMES, FIELD, KEYS = "x-code", "x-limits", "x-also-named", "x-field", "x-keys"
+"""The user's code that sees a value; limits with no keyword; a property's other names; its field; a dict's keys."""
+_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_LIMITS = ("strict", "tz_constraint", "now_op", "max_digits", "decimal_places", "allowed_schemes", "strip_whitespace")
+_CONFIG = ("strict", "str_min_length", "str_max_length", "str_strip_whitespace")
+_TEMPORAL = ("date", "time", "datetime", "timedelta")
+
+
+class _Whole(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
+        return {}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        """A field with a default is always sent."""
+        if self.mode == "serialization" and field["type"] != "typed-dict-field":
+            return not field.get("serialization_exclude_if")
+        return super().field_is_required(field, total)
+
+    def generate_inner(self, schema: Any) -> Schema:
+        made = super().generate_inner(schema)
+        if notes := dict(self._notes(schema)):
+            # Under its reference, if this node is what made that.
+            defined = self.get_schema_from_definitions(made["$ref"]) if "ref" in schema and "$ref" in made else None
+            target = dict(made) if defined is None else defined
+            code = [each for each in notes.pop(CODE, []) if each not in target.get(CODE, ())] + target.get(CODE, [])
+            target |= notes | ({CODE: code} if code else {})
+            return target if defined is None else made
+        return made
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        """Pydantic's own has a pattern that changes with its version."""
+        bounds = {keyword: float(schema[name]) for name, keyword in _BOUNDS.items() if name in schema}
+        bounds |= {"multipleOf": float(schema["multiple_of"])} if "multiple_of" in schema else {}
+        return {"type": ["number", "string"] if self.mode == "validation" else "string", "format": "decimal", **bounds}
+
+    def dict_schema(self, schema: Any) -> Schema:
+        keys = self.generate_inner(schema["keys_schema"]) if "keys_schema" in schema else {}
+        made: Schema = {
+            "type": "object",
+            "additionalProperties": self.generate_inner(schema.get("values_schema", {"type": "any"})),
+        }
+        self.update_with_validations(made, schema, self.ValidationsMapping.object)
+        return made | ({} if keys in ({}, {"type": "string"}) else {KEYS: keys})
+
+    def _notes(self, schema: Any) -> Iterator[tuple[str, Any]]:
+        if code := [note for role, function in self._code(schema) if (note := _note(role, function))]:
+            yield CODE, code
+        if self.mode == "serialization":
+            return
+        config = schema.get("config", {})
+        limits = {
+            name: schema[name]
+            for name in _LIMITS
+            if schema.get(name) not in (None, False) or type(schema.get(name)) is int
+        }
+        limits |= {name: schema[name] for name in _BOUNDS if name in schema and schema["type"] in _TEMPORAL}
+        limits |= {name: config[name] for name in _CONFIG if config.get(name)}
+        if limits:
+            yield LIMITS, to_jsonable_python(limits)
+        if alias := schema.get("validation_alias"):
+            paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+            yield NAMES, [".".join(map(str, each)) for each in paths]
+
+    def _code(self, schema: Any) -> Iterator[tuple[str, Any]]:
+        """Each with its role: "converts" if it may accept or give what the types do not say, else "checks"."""
+        if self.mode == "serialization":
+            yield "converts", schema.get("serialization", {}).get("function")
+            return
+        if str(schema.get("type")).startswith("function-"):
+            yield "checks" if schema["type"] == "function-after" else "converts", schema["function"]["function"]
+        if schema.get("custom_init"):
+            yield "converts", schema["cls"].__init__
+        if schema.get("post_init"):
+            yield "checks", getattr(schema["cls"], "model_post_init", None) or schema["cls"].__post_init__
+        if callable(schema.get("discriminator")):
+            yield "checks", schema["discriminator"]
+
+    def _named_required_fields_schema(self, named_required_fields: Any) -> Schema:
+        made = super()._named_required_fields_schema(named_required_fields)
+        by_name = self.mode == "validation" and (self._config.validate_by_name or self._config.populate_by_name)
+        for (field, _, _), (name, each) in zip(named_required_fields, list(made["properties"].items()), strict=False):
+            others = [one for one in (*each.pop(NAMES, ()), *[field] * bool(by_name)) if one != name]
+            each |= {NAMES: list(dict.fromkeys(others))} if others else {}
+            each |= {FIELD: field} if field != name else {}
+        return made
+
+
+def schema_of(adapter: TypeAdapter[Any] | None, mode: Mode) -> Schema | None:
+    try:
+        return adapter and adapter.json_schema(mode=mode, schema_generator=_Whole)
+    except Exception:  # A model's own schema hooks can raise anything, and none of it matters at run time.
+        return None
+
+
+def schemas_of(adapters: Mapping[Any, TypeAdapter[Any]]) -> tuple[dict[Any, Schema], Schema]:
+    """What several models accept, and the definitions that they share."""
+    with suppress(Exception):
+        inputs: list[tuple[Any, Mode, TypeAdapter[Any]]] = [(key, "validation", each) for key, each in adapters.items()]
+        made, shared = TypeAdapter.json_schemas(inputs, schema_generator=_Whole)
+        return {key: each for (key, _), each in made.items()}, shared
+    return {key: {} for key in adapters}, {}
+
+
+def within(path: FieldPath, schema: Schema) -> Schema:
+    """Of the body that has such a payload at `path`."""
+    inner = {name: each for name, each in schema.items() if name != "$defs"}
+    for name in reversed(path):
+        inner = {"type": "object", "properties": {name: inner}, "required": [name]}
+    return inner | ({"$defs": schema["$defs"]} if "$defs" in schema else {})
+
+
+def _note(role: str, function: Any) -> dict[str, str] | None:
+    """None for pydantic's own code, whose effect its schema states."""
+    while isinstance(function, partial):
+        function = function.func
+    module = str(getattr(function, "__module__", None)).partition(".")[0]
+    if (
+        function is None
+        or module in ("pydantic", "pydantic_core")
+        or (role == "checks" and module in sys.stdlib_module_names)
+    ):
+        return None
+    try:
+        words = inspect.getsource(function).split()
+    except (OSError, TypeError):
+        words = []
+    return {"name": name_of(function), "role": role, "digest": sha256(" ".join(words).encode()).hexdigest()[:8]}

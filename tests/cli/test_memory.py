@@ -1,0 +1,90 @@
+"""The command answers from the app's last run only while that would say the same."""
+
+import json
+import time
+
+import pytest
+
+from routed.cli.project import Project
+from tests.support.projects import function_folder, write
+
+# It stands for a CDK app, and asks the same code for the description.
+APP = """
+    import json, os
+    from pathlib import Path
+    from routed.cli.reading import reader_of
+    from routed.plan.description import DESCRIBE_CONTEXT, Described
+    from routed.plan.function import FunctionPlan, plan_function
+    import settings
+    with open("../runs", "a") as runs:
+        runs.write("x")
+    about = {"outside": Path("../outside").read_text(), "flag": str(Path("flag").exists()), "more": settings.VALUE}
+    about["stages"] = " ".join(sorted(os.listdir("stages")))
+    entry, python = str(Path("f").absolute()), ".".join(map(str, os.sys.version_info[:2]))
+    reader = reader_of(Described("S", FunctionPlan("F", {}, [], []), entry, [], {}, {}, python))
+    manifest = reader.manifest(install=False)
+    read = {"code": reader.code.digest, "requirements": reader.requirements.digest, "manifest": manifest}
+    function = Described("S", plan_function("F", manifest, where=""), entry, [], {}, about, python, **read)
+    Path(json.loads(os.environ["CDK_CONTEXT_JSON"])[DESCRIBE_CONTEXT]).write_text(json.dumps([function.dump()]))
+"""
+ROUTE = 'r.register("K", handle, source=Queue("q"))'
+
+
+@pytest.fixture
+def root(tmp_path):
+    files = {"app.py": APP, "cdk.json": '{"app": "python3 app.py"}', "settings.py": "VALUE = '1'", "stages/dev": ""}
+    write(tmp_path, {"outside": "1"})
+    function_folder(write(tmp_path / "app", files) / "f", ROUTE)
+    time.sleep(0.05)
+    return tmp_path / "app"
+
+
+def runs_after(root, change):
+    Project(root, {}).describe()
+    change()
+    [function] = Project(root, {}).describe()
+    return len((root.parent / "runs").read_text()), function
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"../outside": "2"},
+        {"settings.py": "VALUE = '2'"},
+        {"flag": ""},
+        {"stages/prod": ""},
+        {"json.py.bak": "", "cdk.context.json": '{"a": 1}'},
+        {"f/requirements.txt": "# nothing\n--no-index"},
+    ],
+    ids=" ".join,
+)
+def test_whatever_the_app_looked_at_has_it_run_again(root, files):
+    assert runs_after(root, lambda: write(root, files))[0] == 2
+
+
+def test_so_does_the_environment_or_a_new_route(root, monkeypatch):
+    assert runs_after(root, lambda: monkeypatch.setenv("STAGE", "prod"))[0] == 2
+    runs, function = runs_after(root, lambda: function_folder(root / "f", ROUTE.replace("K", "L")))
+    assert (runs, function.plan.routes[0].key) == (3, "L")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"settings.py": "import subprocess; VALUE = subprocess.getoutput('echo')"},
+        {"cdk.json": json.dumps({"app": "true && python3 app.py"})},
+    ],
+)
+def test_an_app_that_cannot_be_observed_always_runs(root, files):
+    write(root, files)
+    time.sleep(0.05)
+    assert runs_after(root, lambda: None)[0] == 2
+
+
+def test_other_files_and_a_handlers_code_do_not_and_its_line_is_current(root):
+    def edit():
+        write(root, {"sample.json": "{}", "notes.md": ""})
+        function_folder(root / "f", "# A comment.\n" + ROUTE)
+
+    runs, function = runs_after(root, edit)
+    assert (runs, function.plan.routes[0].where) == (1, "f/registry.py:8")

@@ -1,0 +1,40 @@
+"""What `routed send` makes of its file."""
+
+import json
+
+import pytest
+
+from routed import Event, Queue, Stream, Topic
+from routed.cli.send import Order, _messages
+from routed.registry.publisher import Sending
+from tests.support.events import aggregate, batch, message, notification, record
+
+SNS = {
+    "Type": "Notification",
+    "TopicArn": "t",
+    "Message": "{}",
+    "MessageAttributes": {"event_type": {"Type": "String", "Value": "S"}},
+}
+EVENT = {"detail-type": "Placed", "source": "shop", "detail": {"id": "1"}}
+
+
+@pytest.mark.parametrize(
+    ("source", "saved", "expected"),
+    [
+        (
+            Queue("q"),
+            batch(message("1", "{}", group="g", attributes={"a": "b"}), message("2", "[]", None)),
+            [("{}", "K", "g", {"a": "b"}), ("[]", None, None, {})],
+        ),
+        (Topic("t"), batch(message("1", SNS, None)), [("{}", "S", None, {})]),
+        (Topic("t"), batch({"EventSource": "aws:sns", "Sns": SNS}), [("{}", "S", None, {})]),
+        (Stream("s"), batch(record(1, aggregate(b"1", b"2"))), [("1", None, "key", {}), ("2", None, "key", {})]),
+        (Event("shop", "Placed"), EVENT, [('{"id":"1"}', "Placed", None, {})]),
+        (Event("shop", "Placed"), batch(message("1", EVENT, None)), [('{"id":"1"}', "Placed", None, {})]),
+        (Queue("q"), notification("a"), [(json.dumps(notification("a")), None, None, {})]),
+        (Queue("q", payload_from="data"), {"id": 1}, [('{"data":{"id": 1}}', None, None, {})]),
+    ],
+)
+def test_a_whole_event_gives_its_messages(source, saved, expected):
+    found = _messages(Order("", None, b"\xef\xbb\xbf" + json.dumps(saved).encode(), Sending()), source)
+    assert [(each.body, each.key, each.sending.group, each.sending.attributes) for each in found] == expected

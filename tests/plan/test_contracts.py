@@ -1,0 +1,270 @@
+"""`routed contract`, on functions that are described in this process."""
+
+import json
+import subprocess
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import pytest
+from openapi_spec_validator import validate
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, create_model, field_validator
+
+from routed import (
+    Blob,
+    BlobEvent,
+    BodyField,
+    Change,
+    Event,
+    EventRegistry,
+    Get,
+    Invoke,
+    Post,
+    Queue,
+    RowChange,
+    Schedule,
+    Stream,
+    Topic,
+)
+from routed.cli.contract import check_contract, write_contract
+from routed.cli.output import CommandError
+from routed.plan.describe import describe
+from routed.plan.description import Described
+from routed.plan.function import plan_function
+from tests.support.events import Item
+from tests.support.projects import ROOT
+
+
+def model(config=None, **fields):
+    return create_model("Order", __config__=config, **fields)
+
+
+def function(*routes, name="F", publishes=(), identities=None):
+    """Each route is (key, source, model), or for HTTP and Invoke (key, source, None, handler)."""
+    registry = EventRegistry()
+    for key, source, payload, *handler in routes:
+        registry.register(key, *handler or [lambda payload: None], payload, source=source)
+    for key, source, payload in publishes:
+        registry.publishes(source, key, payload)
+    plan = plan_function(name, describe([registry]), where="")
+    assert plan.problems == []
+    return Described("Shop", plan, "f", [], {}, identities or {}, "3.11")
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def check(old, new):
+        """Whether it breaks, and what is said."""
+        write_contract([old], tmp_path)
+        check_contract([old], tmp_path, as_json=False)
+        assert capsys.readouterr().out.endswith("No breaking change.\n")
+        try:
+            check_contract([new], tmp_path, as_json=False)
+        except CommandError as error:
+            return error.status, capsys.readouterr().out
+        return 0, capsys.readouterr().out
+
+    return check
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def tree(leaf):
+    class Node(BaseModel):
+        value: leaf
+        children: list["Node"] = []
+
+    return Node
+
+
+class Checked(BaseModel):
+    id: str
+
+    @field_validator("id")
+    @classmethod
+    def known(cls, value):
+        return value
+
+
+ID = model(id=str)
+RECEIVED = [
+    (ID, model(id=str, note=(str, "")), 0, "The app has changed"),
+    (ID, model(id=str | int), 0, "No breaking"),
+    (model(id=str, note=str), ID, 0, "No breaking"),
+    (ID, model(id=(str, Field(validation_alias=AliasChoices("key", "id")))), 0, "No breaking"),
+    (ID, model(id=str, note=str), 1, '"note" is new and required. Give it a default'),
+    (ID, model(id=str, note=str), 1, 'Would break: {"id": "x"}'),
+    (model(id=(str, "")), ID, 1, '"id" had a default'),
+    (ID, model(id=(str, Field(alias="orderId"))), 1, '"orderId" is new and required'),
+    (model(note=(str, "")), model(note=(str, Field("", alias="remark"))), 1, '"note" is now read as "remark"'),
+    (ID, model(id=int), 1, '"id" took string, and now takes integer'),
+    (model(size=Literal["s", "m"]), model(size=Literal["s"]), 1, 'no longer takes "m", only "s"'),
+    (model(id=str | int), ID, 1, 'Would break: {"id": 1}'),
+    (model(id=str | None), ID, 1, '"id" no longer takes null'),
+    (model(n=int), model(n=Annotated[int, Field(le=10)]), 1, "narrowed from no bound to at most 10"),
+    (model(n=Decimal), model(n=Annotated[Decimal, Field(gt=0)]), 1, "narrowed from no bound to above 0"),
+    (ID, model(ConfigDict(extra="forbid"), id=str), 1, "now forbids extra fields"),
+    (model(pet=Cat | Dog), model(pet=Annotated[Cat | Dog, Field(discriminator="kind")]), 1, '"pet.kind" had a default'),
+    (model(lines=list[ID]), model(lines=list[model(id=str, n=int)]), 1, 'Would break: {"lines": [{"id": "x"}]}'),
+    (model(top=tree(float)), model(top=tree(int)), 1, '"top.value" took number'),
+    (ID, Checked, 0, 'not judged: F receives "K" on queue "q": "id" passes through Checked.known'),
+    (ID, model(id=Annotated[int, BeforeValidator(len)]), 0, "whether that matters depends on code"),
+    (Checked, Checked, 0, 'is not judged: "Checked.known"'),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "status", "said"), RECEIVED)
+def test_a_consumer_must_take_all_that_it_took(check, old, new, status, said):
+    found, output = check(*(function(("K", Queue("q"), each)) for each in (old, new)))
+    assert (found, said in output) == (status, True), output
+    assert not status or "test_contracts.py:" in output
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "said"),
+    [
+        (ID, model(id=str, note=str), 0, "No breaking"),
+        (model(id=str | None), ID, 0, "No breaking"),
+        (ID, model(id=str | None), 1, '"id" may now be null'),
+        (model(id=str, note=(str, "")), ID, 1, '"note" is no longer sent'),
+        (model(size=Literal["s"]), model(size=Literal["s", "m"]), 1, '"size" may now be "m"'),
+        (model(at=datetime), model(at=int), 1, '"at" may now be integer'),
+    ],
+)
+@pytest.mark.parametrize("way", ["published", "invoked", "http"])
+def test_what_is_sent_must_stay_within_the_contract(check, way, old, new, status, said):
+    def sending(sent):
+        def handle(request: dict) -> sent: ...
+
+        if way == "published":
+            return function(("K", Queue("q"), Item), publishes=[("K", Topic("t"), sent)])
+        return function((None, Invoke() if way == "invoked" else Post("/"), None, handle))
+
+    found, output = check(sending(old), sending(new))
+    assert (found, said in output) == (status, True), output
+
+
+A, B = ("A", Queue("q"), Item), ("B", Queue("q"), Item)
+
+
+def get(path, handler, **options):
+    return function((None, Get(path, **options), None, handler))
+
+
+def paged(page: int = 1): ...
+
+
+def must_page(page: int): ...
+
+
+def any_page(page: str = ""): ...
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "said"),
+    [
+        (function(A, B), function(A), 1, "the route is gone, so its messages would be dead-lettered"),
+        (function(A, B), function(("A", Queue("q", ignore=["B"]), Item)), 0, "No breaking"),
+        (function(A, B), function((None, Queue("q"), Item)), 0, "No breaking"),
+        (function(A), function(A, name="G"), 0, "No breaking"),
+        (function(A), function(("A", Queue("q", batch_size=1), Item)), 0, "No breaking change.\n"),
+        (function(A, B), function(A, ("B", Queue("r"), Item)), 1, 'it has moved to queue "r"'),
+        (function(A, ("C", Topic("t"), Item)), function(A), 1, "the source is gone"),
+        (function(("C", Topic("t"), Item)), function(("C", Topic("t"), Item), name="G"), 1, "it has moved"),
+        (function(A), function(("A", Queue("q", fifo=True), Item)), 1, "its queue would be replaced"),
+        (function(A), function(A, identities={"queue:q": "Shop/Own"}), 1, "it is supplied another way"),
+        (function(A), function(("A", Queue("q", key_from=BodyField("type")), Item)), 1, "its key has moved"),
+        (function(A), function(("A", Queue("q", payload_from="data"), Item)), 1, "its payload has moved"),
+        (function(("A", Topic("t"), Item)), function(("A", Topic("t", pattern={"a": [1]}), Item)), 1, "a new pattern"),
+        (function(A, publishes=[("K", Topic("t"), Item)]), function(A), 1, "it is no longer published"),
+        (get("/{a}", lambda a: None), get("/{b}", lambda b: None), 0, "No breaking"),
+        (get("/a", paged), get("/a", any_page), 0, "No breaking"),
+        (get("/a", paged), get("/a", must_page), 1, '"query.page" had a default'),
+        (get("/a", paged), get("/b", paged), 1, "the route is gone"),
+        (get("/a", paged, public=True), get("/a", paged), 1, "it is no longer public"),
+        (get("/a", paged), get("/a", paged, scopes=["read"]), 1, "it now needs the scope read"),
+    ],
+)
+def test_routes_and_sources(check, old, new, status, said):
+    found, output = check(old, new)
+    assert (found, said in output) == (status, True), output
+
+
+class Hard(BaseModel):
+    pair: tuple[int, str]
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    default: int = None
+    price: Decimal = Decimal("1.5")
+    rows: dict[int, tree(int)] = {}
+
+
+def documented(order: Hard, rest: str, tags: list[str] = []) -> Hard | None:  # noqa: B006
+    """Takes an order.
+
+    And <more>.
+    """
+
+
+def raw(data: bytes) -> str: ...
+
+
+def answering(order: Hard) -> Item: ...
+
+
+PARSE = """
+const {Parser} = require("@asyncapi/parser");
+new Parser().parse(require("fs").readFileSync(process.argv[1], "utf8")).then(({document, diagnostics}) => {
+  console.log(JSON.stringify([Boolean(document), diagnostics.filter(each => each.severity == 0)]));
+});
+"""
+
+
+def test_the_documents_are_valid(tmp_path, check):
+    app = function(
+        ("A b/c", Queue("q", payload_from="data"), Hard),
+        ("A.b.c", Queue("q", payload_from="data"), model(pet=create_model("Cat", name=str))),
+        (None, Stream("s"), bytes),
+        (None, Event("shop", "Placed"), Hard),
+        ("created", Blob("b"), BlobEvent),
+        ("INSERT", Change("t"), RowChange[Hard]),
+        ("Tick", Schedule("rate(1 day)"), None),
+        ("Ask", Invoke(), None, answering),
+        (None, Post("/orders/{rest+}", scopes=["write"]), None, documented),
+        (None, Post("/orders/{rest+}", api="other", status=202), None, documented),
+        (None, Post("/raw", public=True), None, raw),
+        publishes=[("Sent", Topic("out"), Hard)],
+    )
+    assert check(app, app)[0] == 0
+    parsed = subprocess.run(["node", "-e", PARSE, tmp_path / "asyncapi.json"], cwd=ROOT, capture_output=True, text=True)
+    assert json.loads(parsed.stdout) == [True, []]
+    validate(requests := json.loads((tmp_path / "openapi.json").read_text()))
+    assert requests["paths"]["/orders/{rest}"]["post"]["description"] == "Takes an order.\n\nAnd <more>."
+    for text in (each.read_text() for each in tmp_path.iterdir()):  # The validator misses a dangling reference.
+        names = {part.partition('"')[0] for part in text.split("#/components/schemas/")[1:]}
+        assert (names, str(ROOT) in text) == (json.loads(text)["components"]["schemas"].keys(), False)
+
+
+@pytest.mark.parametrize(
+    ("text", "action", "said"),
+    [
+        (None, check_contract, "holds no contract"),
+        ('<<<<<<< ours "x-routed"', check_contract, "is damaged"),
+        (
+            '{"asyncapi": "by hand"}',
+            lambda functions, folder, _: write_contract(functions, folder),
+            "was not written by",
+        ),
+    ],
+)
+def test_other_files_are_refused(tmp_path, text, action, said):
+    if text:
+        (tmp_path / "asyncapi.json").write_text(text)
+    with pytest.raises(CommandError, match=said) as raised:
+        action([function(A)], tmp_path, False)
+    assert raised.value.status == 2
