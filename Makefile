@@ -4,7 +4,7 @@ READY := .venv/.installed node_modules/.package-lock.json
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/node_modules/.bin:$(PATH)
 OFFLINE := $(BIN)/python -m routed.offline
 
-.PHONY: install test quick lint demo synth bench lock
+.PHONY: nats install test quick lint demo synth bench lock
 
 install: $(READY)
 
@@ -26,8 +26,14 @@ lint: $(READY)
 		MYPYPATH=$$(dirname $$entry) $(BIN)/mypy $$entry || exit 1; \
 	done
 
-test: lint
-	$(BIN)/pytest -n 4 --dist loadfile
+# From Debian's package, where there is one. Without it, the tests on NATS are skipped, and say so.
+nats: $(READY)
+	@command -v nats-server >/dev/null || { mkdir -p .venv/nats && cd .venv/nats && apt-get download nats-server && \
+		dpkg -x nats-server*.deb . && cp usr/*bin/nats-server ../bin/; } >/dev/null 2>&1 || \
+		echo "nats-server is not installed, and no package of it was found: its tests will be skipped."
+
+test: lint nats
+	$(BIN)/pytest -rs -n 4 --dist loadfile
 
 quick: $(READY)
 	$(BIN)/pytest -q -n 2 functions $(addprefix tests/,registry runtime plan dead_letters testing test_layout.py)
@@ -38,7 +44,7 @@ demo: $(READY)
 synth: $(READY)
 	$(OFFLINE) cdk synth --quiet
 
-bench: $(READY)
+bench: nats
 	$(OFFLINE) $(BIN)/python -m bench
 
 lock:

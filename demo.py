@@ -21,7 +21,6 @@ from routed.cli.fire import fire_schedule
 from routed.cli.logs import LogFollower
 from routed.cli.output import CommandError, note, print_table, say, step
 from routed.cli.project import Project
-from routed.cli.stores import store_of
 from routed.runtime.aws.sqs import call_queue
 
 ROOT = Path(__file__).parent
@@ -54,7 +53,7 @@ def demonstrate(emulator: Emulator) -> None:
         shop.call("kinesis", "put_record", StreamARN=clicks.address, PartitionKey="visitor", Data=data)
 
     def dead_letters() -> int:
-        return sum(store.count() for source in (orders, clicks) if (store := store_of(shop, source)))
+        return sum(store.count() for source in (orders, clicks) if (store := shop.store(source)))
 
     with step("Waiting for the functions"):
         wait_until(lambda: "totals" in rows(shop) and rows(shop).get("product#café-beans") == {"clicks": 2})

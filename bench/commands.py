@@ -15,8 +15,8 @@ import boto3
 
 from bench import synth
 from bench.processes import timed
-from routed.cli.deployed import sources_in
 from routed.offline import offline_environment
+from routed.runtime.aws.outputs import sources_in
 from routed.runtime.aws.wiring import queue_url
 
 ROOT, ROUTED = Path(__file__).parents[1], str(Path(sys.executable).with_name("routed"))

@@ -170,7 +170,9 @@ def test_the_users_failure_destination_is_the_aliass_too(add, stack):
 
 def test_a_new_layer_makes_a_new_version(add, monkeypatch):
     def version(digest):
-        monkeypatch.setattr(Package, "build", lambda *args: (*real(*args)[:2], digest))
+        monkeypatch.setattr(
+            Package, "build", lambda *args: (*(made := real(*args))[:2], made[2]._replace(digest=digest))
+        )
         add(QUEUE, scope=(stack := Stack(snapshot_app(), "Test")), alias="live")
         return [*Template.from_stack(stack).find_resources("AWS::Lambda::Version")]
 

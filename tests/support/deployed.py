@@ -8,9 +8,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from routed.cli.deployed import sources_in
 from routed.cli.emulator import running_emulator
 from routed.cli.project import Project
+from routed.runtime.aws.outputs import sources_in
 from routed.runtime.aws.wiring import queue_url
 from tests.support.projects import EVERYTHING, ROOT
 

@@ -14,7 +14,7 @@ from routed.bundling.selection import Code
 from routed.bundling.target import Target, compile_bytecode, interpreter
 
 PACKAGE = Path(__file__).parent.parent
-_SHIPPED = ("__init__.py", "_lazy.py", "py.typed", "registry/", "runtime/", "sources/", "dead_letters/")
+_SHIPPED = ("__init__.py", "_lazy.py", "py.typed", "registry/", "runtime/", "sources/", "dead_letters/", "work/")
 _NOT_SHIPPED = ("/cdk.py", "/fake.py", "/plan.py", "/cron.py", "/expressions.py")
 
 
@@ -37,7 +37,11 @@ def layer_asset(requirements: Requirements, target: Target) -> Asset:
 
     def fill(folder: Path) -> None:
         copy(everything_in(packages), folder / "python")
-        own = {name: file for name, file in _own_files().items() if not name.endswith(_NOT_SHIPPED)}
+        own = {
+            name: file
+            for name, file in _own_files().items()
+            if not name.endswith(_NOT_SHIPPED) and "/jetstream/" not in name
+        }
         copy({name: file for name, file in own.items() if name.startswith(_SHIPPED)}, folder / "python/routed")
         compile_bytecode(folder, "/opt", target.python)
 

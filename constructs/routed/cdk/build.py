@@ -18,10 +18,10 @@ from routed.cdk.exposed import Exposed
 from routed.cdk.ids import construct_id
 from routed.cdk.stack import Resource, StackResources
 from routed.plan.consumer import Consumer
-from routed.plan.description import OUTPUT_DESCRIPTION, OWN_KINDS
 from routed.plan.function import FunctionPlan
 from routed.registry.layout import KEY
 from routed.registry.source import Keyed, Source
+from routed.runtime.aws.outputs import OUTPUT_DESCRIPTION, OWN_KINDS
 from routed.runtime.aws.wiring import destination_id
 
 

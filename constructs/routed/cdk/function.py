@@ -17,7 +17,7 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from routed.cdk import nag
-from routed.cdk.access import VPC_ACTIONS
+from routed.cdk.access import VPC_ACTIONS, Access
 from routed.cdk.alarms import Alarms
 from routed.cdk.alias import alias_problems, new_alias
 from routed.cdk.build import FunctionBuild
@@ -28,7 +28,7 @@ from routed.cdk.internals import is_known, setting
 from routed.cdk.kinds import cdk_of
 from routed.cdk.limits import prop_problems, size_problems
 from routed.cdk.notifications import address_problems, addresses, alarm_actions, topic_problems
-from routed.cdk.packaging import Folder, Package
+from routed.cdk.packaging import Folder, Package, as_code
 from routed.cdk.resolution import Resolution, key_problems
 from routed.cdk.stack import StackResources
 from routed.plan.consumer import DEFAULT_TIMEOUT
@@ -138,7 +138,9 @@ class RoutedFunction(Exposed):
 
         if package.is_local:  # An emulator takes no snapshots.
             props.pop("snap_start", None)
-        code, self.layer, layer_digest = package.build(plan.idempotent)
+        code, self.layer, packages = package.build(plan.idempotent)
+        self.asset_folders = code.path, packages.path / "python"
+        """The built code and its packages, which together make the import path of a worker."""
         self.role = role or iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         self.log_group = log_group or logs.LogGroup(
             self, "Logs", retention=logs.RetentionDays.THREE_MONTHS, removal_policy=removal_policy
@@ -146,7 +148,7 @@ class RoutedFunction(Exposed):
         self.function = lambda_.Function(
             self,
             "Function",
-            code=code,
+            code=as_code(code),
             handler=HANDLER,
             runtime=package.runtime,
             architecture=package.architecture,
@@ -158,7 +160,9 @@ class RoutedFunction(Exposed):
             **props,
         )
         self.alias = (
-            new_alias(self, self.function, alias, provisioned_concurrency, props, plan, layer_digest) if alias else None
+            new_alias(self, self.function, alias, provisioned_concurrency, props, plan, packages.digest)
+            if alias
+            else None
         )
         if runtime is None:
             nag.acknowledge(self.function, nag.PINNED_RUNTIME)
@@ -182,6 +186,7 @@ class RoutedFunction(Exposed):
         for warning in manifest.warnings:
             build.warn("model-mismatch", warning)
         resolution.resolve(build)
+        self._build = build
         self.idempotency_table = idempotency_table(build) if plan.idempotent else None
         self._wire(build, metrics, where, shares_role=role is not None)
         if encryption_key and hasattr(encryption_key, "alias_name"):  # Its ARN is plain text, which orders nothing.
@@ -219,6 +224,19 @@ class RoutedFunction(Exposed):
     def grant_invoke(self, grantee: iam.IGrantable) -> iam.Grant:
         """Let it call `invoke_arn`, and so the `Invoke` routes and no other."""
         return self._callers_alias().grant_invoke(grantee)
+
+    def grant_work(self, grantee: iam.IGrantable) -> None:
+        """Let it run `routed work` for this function. What the handlers themselves use is yours to grant."""
+        more = Access()
+        more.allow(self._build.stack.stack_id, "cloudformation:DescribeStacks")
+        more.allow(self.function.function_arn, "lambda:GetFunctionConfiguration")
+        for queue in (
+            each for name, each in self.queues.items() if name in self._build.plan.consumers and not each.fifo
+        ):
+            more.allow(queue.queue_arn, "sqs:SendMessage")  # A message that is given back unrun is replaced by a copy.
+            more.allow_key(queue.encryption_master_key, write=True)
+        for access in (self._build.access, more):
+            access.grant(grantee)
 
     def _callers_alias(self) -> lambda_.Alias:
         if self.callers_alias is None:

@@ -60,8 +60,8 @@ class Package:
             self.code, self._requirements, self.environment, self._target, has_layers=has_layers, **known
         )
 
-    def build(self, idempotent: bool) -> tuple[lambda_.Code, lambda_.LayerVersion, str]:
-        """The code, the layer, and the digest of what is in the layer."""
+    def build(self, idempotent: bool) -> tuple[Asset, lambda_.LayerVersion, Asset]:
+        """The code, the layer, and what is in the layer."""
         requirements = self._requirements.with_idempotency() if idempotent else self._requirements
         shared, target = StackResources.of(self._stack), self._target
         key = requirements.declared, requirements.located, requirements.ours, target
@@ -84,7 +84,7 @@ class Package:
             layer = lambda_.LayerVersion(
                 shared,
                 name,
-                code=_code(asset),
+                code=as_code(asset),
                 compatible_runtimes=[self.runtime],
                 compatible_architectures=[self.architecture],
             )
@@ -95,7 +95,7 @@ class Package:
                 f"{self._where}: the code is {code.size >> 20} MB and the dependencies {size >> 20} MB, over Lambda's "
                 f"{MAX_UNZIPPED_BYTES >> 20} MB in all. Remove data files or dependencies."
             )
-        return _code(code), layer, asset.digest
+        return code, layer, asset
 
     def _version(self, runtime: str) -> str:
         minor = runtime.removeprefix("python3.")
@@ -104,5 +104,5 @@ class Package:
         return f"3.{minor}"
 
 
-def _code(asset: Asset) -> lambda_.Code:
+def as_code(asset: Asset) -> lambda_.Code:
     return lambda_.Code.from_asset(str(asset.path), asset_hash=asset.digest)

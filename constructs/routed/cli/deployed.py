@@ -3,78 +3,31 @@
 import json
 import os
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+from routed.cli import stores
 from routed.cli.output import MISUSED, CommandError
-from routed.plan.description import OUTPUT_DESCRIPTION, OWN_KINDS
-from routed.registry.errors import nearest, quoted
-from routed.registry.layout import Layout
-from routed.registry.source import Source, kind_class
+from routed.cli.system import AT_ONCE, Backlog, chosen
+from routed.dead_letters.model import Store
+from routed.dead_letters.queue_store import queue_counts
+from routed.dead_letters.redrive import Way
+from routed.registry.errors import PublishError, quoted
+from routed.registry.publisher import Sending
+from routed.registry.source import Source
 from routed.runtime.aws.client import error_code
+from routed.runtime.aws.outputs import DeployedSource, sources_in
+from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.session import Clients
+from routed.runtime.route.serializing import as_text, with_key
 
 _LONGEST_INVOCATION = 910
-AT_ONCE = 32
-"""Sources that a command asks about."""
-
-
-@dataclass(frozen=True)
-class DeployedSource:
-    source: str
-    kind: str
-    function: str
-    lambda_name: str
-    package: str | None = None
-    default_key: str | None = None
-    address: str | None = None
-    """The ARN that producers send to, where that is not the queue."""
-    buses: dict[str, str] = field(default_factory=dict)
-    queue: str | None = None
-    failure_bucket: str | None = None
-    failure_queue: str | None = None
-    archive: str | None = None
-    alias: str | None = None
-    api: str | None = None
-    """The id of an HTTP API."""
-    places: list[Any] | None = None
-    """Of the key and the payload, if not the usual ones."""
-
-    @property
-    def layout(self) -> Layout:
-        attribute, field, payload = self.places or Layout()[:3]
-        return Layout(attribute, tuple(field), tuple(payload), self.default_key)
-
-    @property
-    def target(self) -> str:
-        """The name by which the function is called."""
-        return f"{self.lambda_name}:{self.alias}" if self.alias else self.lambda_name
-
-    @property
-    def declared(self) -> type[Source]:
-        try:
-            found: type[Source] = kind_class(self.package or OWN_KINDS + self.kind, self.kind)
-        except ImportError:
-            raise CommandError(f'{self.label} is a "{self.kind}", whose package is not installed here.') from None
-        return found
-
-    @property
-    def label(self) -> str:
-        return f"{self.function}/{self.source}"
-
-
-def sources_in(stack: Any) -> list[DeployedSource]:
-    found = []
-    for output in (each for each in stack.get("Outputs", ()) if each.get("Description") == OUTPUT_DESCRIPTION):
-        about = json.loads(output["OutputValue"])
-        known = {name: value for name, value in about.items() if name in DeployedSource.__dataclass_fields__}
-        found.append(DeployedSource(**known, lambda_name=about["lambda"]))
-    return found
 
 
 class Deployment:
@@ -126,12 +79,57 @@ class Deployment:
         found = [source for stack in self._stacks for source in sources_in(stack)]
         if not found:
             raise CommandError(f'the stack "{self.name}" has no RoutedFunction.', MISUSED)
-        for what, wanted in (("function", self._function), ("source", name)):
-            known = sorted({getattr(each, what) for each in found})
-            if wanted is not None and wanted not in known:
-                raise CommandError(f'{self.name} has no {what} "{wanted}".{nearest(wanted, known)}', MISUSED)
-            found = [each for each in found if wanted in (None, getattr(each, what))]
-        return sorted(found, key=lambda each: (each.function, each.source))
+        return chosen(found, self.name, self._function, name)
+
+    def store(self, source: DeployedSource) -> Store | None:
+        return stores.store_of(self.call, source)
+
+    def way_back(self, source: DeployedSource) -> Way:
+        return stores.way_back(self.call, lambda event: self.invoke(source, json.dumps(event).encode()), source)
+
+    def backlog(self, source: DeployedSource) -> Backlog:
+        if source.queue:
+            return Backlog(*queue_counts(self.call, source.queue))
+        return Backlog(seconds_behind=self._seconds_behind(source) if source.failure_bucket else None)
+
+    def prepare(
+        self, target: DeployedSource, source: Source, key: str | None, body: str | bytes, sending: Sending
+    ) -> Callable[[], Any]:
+        if source.responds:
+            if sending.delay or sending.attributes:
+                raise PublishError(f"{source.label} takes no delay and no attributes.")
+            request = as_text(with_key(body, source.layout.field, key)).encode()
+            return lambda: self._response(target, request)
+        if not (address := target.buses.get(str(source.resource)) if target.buses else target.address or target.queue):
+            raise PublishError(f"{source.label} is not deployed yet.")
+        sender = sender_for(self.call, source, address, sending)
+        entries = sender.entries(key, [body], {})
+        return lambda: sender.send_all(entries, time.sleep)
+
+    def functions(self, deployed: Sequence[DeployedSource]) -> None:
+        return None
+
+    def _response(self, target: DeployedSource, request: bytes) -> Any:
+        response, error = self.invoke(target, request)
+        if error:
+            raise CommandError(f"{target.function} failed: {error}")
+        return response
+
+    def _seconds_behind(self, source: DeployedSource) -> int | None:
+        """Lambda's latest iterator age, which is of all the function's streams together."""
+        now = datetime.now(UTC)
+        points = self.call(
+            "cloudwatch",
+            "get_metric_statistics",
+            Namespace="AWS/Lambda",
+            MetricName="IteratorAge",
+            Dimensions=[{"Name": "FunctionName", "Value": source.lambda_name}],
+            StartTime=now - timedelta(minutes=15),
+            EndTime=now,
+            Period=60,
+            Statistics=["Maximum"],
+        )["Datapoints"]
+        return round(max(points, key=lambda point: point["Timestamp"])["Maximum"] / 1000) if points else None
 
     @cached_property
     def _stacks(self) -> list[Any]:

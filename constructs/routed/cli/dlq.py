@@ -5,17 +5,16 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice, takewhile
 from threading import Event
 from typing import Any
 
-from routed.cli.deployed import AT_ONCE, DeployedSource, Deployment
 from routed.cli.output import MISUSED, CommandError, counting, inert, note, print_json, print_table, say
-from routed.cli.stores import store_of, way_back
+from routed.cli.system import AT_ONCE, System
 from routed.dead_letters.model import DeadLetter, Store
 from routed.dead_letters.redrive import NOWHERE, Outcome, redrive
 from routed.registry.errors import nearest, quoted
+from routed.runtime.aws.outputs import DeployedSource
 
 Stores = list[tuple[DeployedSource, Store]]
 Progress = Callable[[int], None]
@@ -47,7 +46,7 @@ class Selection:
             note(f'No dead letter has the key "{self.key}".{nearest(self.key, self._met_keys - {""})}', "yellow")
 
 
-def list_letters(deployment: Deployment, name: str | None, selection: Selection, as_json: bool) -> None:
+def list_letters(deployment: System, name: str | None, selection: Selection, as_json: bool) -> None:
     groups: dict[tuple[str, str, str | None, str], list[str]] = {}
     for source, key, reason, identity in _headings(stores := _stores(deployment, name), selection):
         groups.setdefault((source.function, source.source, key, reason), []).append(identity)
@@ -63,7 +62,7 @@ def list_letters(deployment: Deployment, name: str | None, selection: Selection,
     _check(stores, selection)
 
 
-def show_letters(deployment: Deployment, name: str, selection: Selection, limit: int, as_json: bool) -> None:
+def show_letters(deployment: System, name: str, selection: Selection, limit: int, as_json: bool) -> None:
     with closing(_letters(stores := _stores(deployment, name), selection)) as letters:
         shown = [_fields(source, letter) for source, letter in islice(letters, None if selection.ids else limit)]
     if as_json:
@@ -78,7 +77,7 @@ def show_letters(deployment: Deployment, name: str, selection: Selection, limit:
     _check(stores, selection)
 
 
-def redrive_letters(deployment: Deployment, name: str, selection: Selection, rate: float | None, dry_run: bool) -> None:
+def redrive_letters(deployment: System, name: str, selection: Selection, rate: float | None, dry_run: bool) -> None:
     stores = _stores(deployment, name)
     if dry_run:
         count = sum(1 for _ in _letters(stores, selection))
@@ -86,12 +85,12 @@ def redrive_letters(deployment: Deployment, name: str, selection: Selection, rat
         return _check(stores, selection)
 
     def act(source: DeployedSource, store: Store, progress: Progress) -> Outcome:
-        return redrive(store, way_back(deployment, source), selection, rate, progress)
+        return redrive(store, deployment.way_back(source), selection, rate, progress)
 
     return _remove(stores, "Redriving", "Redrove", selection, act)
 
 
-def purge_letters(deployment: Deployment, name: str, selection: Selection, confirm: Callable[[str], bool]) -> None:
+def purge_letters(deployment: System, name: str, selection: Selection, confirm: Callable[[str], bool]) -> None:
     stores = _stores(deployment, name)
     ids = {letter.id for _, letter in _letters(stores, selection)}
     selection.check()
@@ -117,9 +116,9 @@ def _check(stores: Stores, selection: Selection) -> None:
     selection.check()
 
 
-def _stores(deployment: Deployment, name: str | None) -> Stores:
+def _stores(deployment: System, name: str | None) -> Stores:
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        found = zip(sources := deployment.sources(name), pool.map(partial(store_of, deployment), sources), strict=True)
+        found = zip(sources := deployment.sources(name), pool.map(deployment.store, sources), strict=True)
         stores = [(source, store) for source, store in found if store]
     if name and not stores:
         raise CommandError(f'"{name}" keeps no dead letters.', MISUSED)

@@ -18,12 +18,12 @@ import boto3
 import botocore.config
 import botocore.session
 
-from routed.cli.deployed import DeployedSource, sources_in
 from routed.cli.output import MISUSED, CommandError, step
 from routed.cli.project import Project
 from routed.cli.reading import Reading
 from routed.offline import ACCOUNT, REGION, bare_environment, offline_environment
 from routed.plan.description import LOCAL_CONTEXT
+from routed.runtime.aws.outputs import DeployedSource, sources_in
 
 LIMITS = """\
 MiniStack is not AWS. It ignores stream checkpoints, bisection, stream failure destinations and batch windows,

@@ -12,6 +12,7 @@ from routed.registry.errors import RoutedError
 
 if TYPE_CHECKING:
     from routed.cli.deployed import Deployment
+    from routed.cli.system import System
 
 app = typer.Typer(
     help="Start, see, run and operate RoutedFunction apps. Exit codes: 0 done, 1 failed or incomplete, 2 wrong input.",
@@ -37,6 +38,9 @@ Stack = Annotated[
 Profile = Annotated[str | None, Option(help="The AWS profile.")]
 Region = Annotated[str | None, Option(help="The AWS region.")]
 Function = Annotated[str | None, Option(help="Only this function, by its construct id.")]
+Provider = Annotated[
+    str | None, Option(envvar="ROUTED_PROVIDER", help="A broker in place of a stack, such as nats://HOST:PORT.")
+]
 Context = Annotated[list[str] | None, Option("--context", "-c", metavar="KEY=VALUE", help="CDK context.")]
 Source = Annotated[str, Argument(help='The source\'s name; "schedules" and "eventbridge" for those kinds.')]
 Key = Annotated[str | None, Option(help="Only dead letters with this key; '' for those with none.")]
@@ -47,6 +51,18 @@ def _deployment(stack: str | None, profile: str | None, region: str | None, func
     from routed.cli.deployed import Deployment
 
     return Deployment(stack, profile, region, function)
+
+
+def _system(
+    provider: str | None, stack: str | None, profile: str | None, region: str | None, function: str | None
+) -> "System":
+    from routed.cli.system import provided
+
+    return (
+        _deployment(stack, profile, region, function)
+        if provider in (None, "sqs")
+        else provided(str(provider), function)
+    )
 
 
 def _print_version(wanted: bool) -> None:
@@ -133,6 +149,20 @@ def dev(
     run_locally(Project.here(context), port)
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
+def work(command: typer.Context) -> None:
+    """Run a function's handlers in this process, on SQS or NATS."""
+    from routed.cli.project import Project
+    from routed.work.command import main
+
+    def find_code(stack: str, function: str) -> list[Path]:
+        namesakes = [each for each in Project.here().describe() if each.plan.name == function]
+        found = sorted(namesakes, key=lambda each: each.stack != stack)[:1]
+        return [path for each in found for path in (Path(each.entry), *(Path(one).parent for one in each.include))]
+
+    raise typer.Exit(main(command.args, find_code, "routed work"))
+
+
 @app.command(epilog="Example: routed send orders Order.Placed order.json")
 def send(
     source: Source,
@@ -149,6 +179,7 @@ def send(
     profile: Profile = None,
     region: Region = None,
     context: Context = None,
+    provider: Provider = None,
 ) -> None:
     """Validate a message against its route's model in this folder's app, then send it."""
     from routed.cli.project import Project
@@ -158,7 +189,11 @@ def send(
     order = Order(
         source, None if key == "*" else key, file.read(), Sending(group, delay, pairs("--attribute", attribute)), raw
     )
-    send_message(Project.here(context), lambda: _deployment(stack, profile, region, function), order)
+    send_message(
+        Project.here(context) if provider in (None, "sqs") else None,
+        lambda: _system(provider, stack, profile, region, function),
+        order,
+    )
 
 
 @app.command(epilog="Example: routed fire Report.Nightly")
@@ -177,12 +212,17 @@ def fire(
 
 @app.command(epilog="Example: routed status --stack Shop")
 def status(
-    json: Json = False, stack: Stack = None, function: Function = None, profile: Profile = None, region: Region = None
+    json: Json = False,
+    stack: Stack = None,
+    function: Function = None,
+    profile: Profile = None,
+    region: Region = None,
+    provider: Provider = None,
 ) -> None:
     """Show each source's backlog and dead letters."""
     from routed.cli.status import print_status
 
-    print_status(_deployment(stack, profile, region, function), json)
+    print_status(_system(provider, stack, profile, region, function), json)
 
 
 @dlq.command("list", epilog="Example: routed dlq list orders")
@@ -194,11 +234,12 @@ def list_(
     function: Function = None,
     profile: Profile = None,
     region: Region = None,
+    provider: Provider = None,
 ) -> None:
     """Count dead letters by key and reason. Removes nothing."""
     from routed.cli.dlq import Selection, list_letters
 
-    list_letters(_deployment(stack, profile, region, function), source, Selection(key), json)
+    list_letters(_system(provider, stack, profile, region, function), source, Selection(key), json)
 
 
 @dlq.command(epilog="Example: routed dlq show orders --key Order.Placed")
@@ -213,12 +254,13 @@ def show(
     function: Function = None,
     profile: Profile = None,
     region: Region = None,
+    provider: Provider = None,
 ) -> None:
     """Print dead letters with their bodies. Removes nothing."""
     from routed.cli.dlq import Selection, show_letters
 
     selection = Selection(key, (*(ids or ()), *(more_ids or ())))
-    show_letters(_deployment(stack, profile, region, function), source, selection, limit, json)
+    show_letters(_system(provider, stack, profile, region, function), source, selection, limit, json)
 
 
 @dlq.command(epilog="Example: routed dlq redrive orders --key Order.Placed --rate 20")
@@ -232,12 +274,13 @@ def redrive(
     function: Function = None,
     profile: Profile = None,
     region: Region = None,
+    provider: Provider = None,
 ) -> None:
     """Try dead letters again. Each is removed only once its copy is accepted or its replay has succeeded."""
     from routed.cli.dlq import Selection, redrive_letters
 
     redrive_letters(
-        _deployment(stack, profile, region, function), source, Selection(key, tuple(ids or ())), rate, dry_run
+        _system(provider, stack, profile, region, function), source, Selection(key, tuple(ids or ())), rate, dry_run
     )
 
 
@@ -251,11 +294,12 @@ def purge(
     function: Function = None,
     profile: Profile = None,
     region: Region = None,
+    provider: Provider = None,
 ) -> None:
     """Delete dead letters for good, after asking."""
     from routed.cli.dlq import Selection, purge_letters
 
-    deployment, selection = _deployment(stack, profile, region, function), Selection(key, tuple(ids or ()))
+    deployment, selection = _system(provider, stack, profile, region, function), Selection(key, tuple(ids or ()))
     purge_letters(deployment, source, selection, lambda question: yes or typer.confirm(inert(question)))
 
 
@@ -263,7 +307,7 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        is_from_aws = any(each.__module__.startswith("botocore") for each in type(error).__mro__)
+        is_from_aws = any(each.__module__.startswith(("botocore", "nats.")) for each in type(error).__mro__)
         if not (is_from_aws or isinstance(error, RoutedError | OSError)):
             raise
         note(f"routed: {error}", "red")

@@ -1,15 +1,15 @@
 """`routed send`."""
 
 import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from routed.cli.output import MISUSED, CommandError, note, print_json, say
 from routed.cli.project import Project
 from routed.cli.reading import reader_of
+from routed.cli.system import System
 from routed.plan.description import Described
 from routed.plan.manifest import RouteInfo
 from routed.plan.options import at_run_time
@@ -17,14 +17,11 @@ from routed.registry.delivery import Reject
 from routed.registry.errors import PublishError, nearest
 from routed.registry.publisher import Sending
 from routed.registry.source import Source
-from routed.runtime.aws.sending import sender_for
+from routed.runtime.aws.outputs import DeployedSource
 from routed.runtime.route.decoding import json_or_none, text_of
 from routed.runtime.route.keys import key_in_body, showable
-from routed.runtime.route.serializing import as_text, with_key, within
+from routed.runtime.route.serializing import as_text, within
 from routed.runtime.wires.base import Saved, wire_class
-
-if TYPE_CHECKING:
-    from routed.cli.deployed import DeployedSource, Deployment
 
 
 class Order(NamedTuple):
@@ -43,9 +40,9 @@ class _Message(NamedTuple):
     sending: Sending
 
 
-def send_message(project: Project, connect: Callable[[], "Deployment"], order: Order) -> None:
+def send_message(project: Project | None, connect: Callable[[], System], order: Order) -> None:
     with ThreadPoolExecutor(2) as pool:
-        judge, functions = _Judge(pool, order), project.remembered()
+        judge, functions = _Judge(pool, order), project.remembered() if project else None
         for function in [each for each in functions or () if order.source in each.plan.consumers][:2]:
             with suppress(CommandError):  # Meanwhile, AWS is asked which of them it is.
                 judge.start(function)
@@ -54,10 +51,8 @@ def send_message(project: Project, connect: Callable[[], "Deployment"], order: O
             raise CommandError(
                 f'nothing can be sent to the {deployed[0].kind} source "{order.source}". {instead}.', MISUSED
             )
-        receivers = [
-            (each, _function_of(each, functions := functions or project.describe(), deployment.name))
-            for each in deployed
-        ]
+        functions = deployment.functions(deployed) or functions or (project or Project.here()).describe()
+        receivers = [(each, _function_of(each, functions, deployment.name)) for each in deployed]
         messages = _messages(order, receivers[0][1].plan.consumers[order.source].source)
         takers = [_takers(order, message, receivers) for message in messages]
         for _, function in receivers:
@@ -118,7 +113,7 @@ def _messages(order: Order, source: Source) -> list[_Message]:
     return messages
 
 
-def _function_of(target: "DeployedSource", functions: list[Described], stack: str) -> Described:
+def _function_of(target: DeployedSource, functions: list[Described], stack: str) -> Described:
     namesakes = [
         each for each in functions if each.plan.name == target.function and target.source in each.plan.consumers
     ]
@@ -127,10 +122,10 @@ def _function_of(target: "DeployedSource", functions: list[Described], stack: st
     return next((each for each in namesakes if each.stack == stack), namesakes[0])
 
 
-Taker = tuple["DeployedSource", Described, RouteInfo]
+Taker = tuple[DeployedSource, Described, RouteInfo]
 
 
-def _takers(order: Order, message: _Message, receivers: list[tuple["DeployedSource", Described]]) -> list[Taker]:
+def _takers(order: Order, message: _Message, receivers: list[tuple[DeployedSource, Described]]) -> list[Taker]:
     """The consumers that are to judge a message, each with a route: those that take its key, if it has one key."""
     consumers = [function.plan.consumers[order.source] for _, function in receivers]
     key = message.key or showable(key_in_body(message.body, consumers[0].source.layout.field))
@@ -151,25 +146,20 @@ def _route_for(function: Described, order: Order, key: str | None) -> RouteInfo 
     return consumer.route_for(key) if key and not order.is_raw else consumer.routes[0]
 
 
-def _prepared(deployment: "Deployment", order: Order, message: _Message, takers: list[Taker]) -> Callable[[], None]:
+def _prepared(deployment: System, order: Order, message: _Message, takers: list[Taker]) -> Callable[[], None]:
     """Raises for whatever would be refused, so that of several messages all are sent or none."""
     addresses = {_address(target, route): (target, route.source) for target, _, route in takers}
     if len(addresses) > 1:
         raise CommandError(f'several functions have their own "{order.source}". Choose one with --function.', MISUSED)
-    [(address, (target, source))] = addresses.items()
+    [(target, source)] = addresses.values()
     assert source is not None
     body, key, sending = message
     if order.is_raw and not source.layout.attribute and not isinstance(json_or_none(body), dict):
         key = None  # It has no place for one.
-    if source.responds:
-        if sending.delay or sending.attributes:
-            raise CommandError(f"{source.label} takes no delay and no attributes.", MISUSED)
-        with _as_wrong_input():
-            request = as_text(with_key(body, source.layout.field, key)).encode()
-        return lambda: _invoke(deployment, target, request)
-    sender = sender_for(deployment.call, source, address, sending)
-    with _as_wrong_input():
-        entries = sender.entries(key, [body], {})
+    try:
+        deliver = deployment.prepare(target, source, key, body, sending)
+    except PublishError as error:
+        raise CommandError(str(error), MISUSED) from None
     attributes = {**(sending.attributes or {}), **({source.layout.attribute or "": key} if key else {})}
     for _, function, route in takers:
         if route.source and route.source.filters_out(json_or_none(body), attributes):
@@ -179,30 +169,14 @@ def _prepared(deployment: "Deployment", order: Order, message: _Message, takers:
             )
 
     def send() -> None:
-        sender.send_all(entries, time.sleep)
-        say(f"Sent {key or 'a message'} to {source.label}.")
+        if (response := deliver()) is not None or source.responds:
+            return print_json(response)
+        return say(f"Sent {key or 'a message'} to {source.label}.")
 
     return send
 
 
-def _invoke(deployment: "Deployment", target: "DeployedSource", request: bytes) -> None:
-    response, error = deployment.invoke(target, request)
-    if error:
-        raise CommandError(f"{target.function} failed: {error}")
-    print_json(response)
-
-
-@contextmanager
-def _as_wrong_input() -> Iterator[None]:
-    try:
-        yield
-    except PublishError as error:
-        raise CommandError(str(error), MISUSED) from None
-
-
-def _address(target: "DeployedSource", route: RouteInfo) -> str:
+def _address(target: DeployedSource, route: RouteInfo) -> str | None:
     if target.buses and route.source:
-        if route.source.resource not in target.buses:
-            raise CommandError(f"{route.source.label} is not deployed yet.", MISUSED)
-        return target.buses[route.source.resource]
+        return route.source.resource
     return target.address or target.queue or target.lambda_name

@@ -24,7 +24,11 @@ _CONDITIONS = {"RetryAttemptsExhausted": EXHAUSTED, "RecordAgeExceeded": "it gre
 
 def from_message(message: Mapping[str, Any], wire: type[Wire], layout: Layout = USUAL) -> DeadLetter:
     """From a message of a dead-letter queue or a failure queue, as boto3 receives it."""
-    original = record = as_record(message)
+    return from_record(as_record(message), wire, layout)
+
+
+def from_record(record: Any, wire: type[Wire], layout: Layout) -> DeadLetter:
+    original = record
     envelope = sns_envelope(record["body"])
     body = envelope["Message"] if envelope else record["body"]
     attributes, value = attributes_of(record, envelope), json_or_none(body)
@@ -70,12 +74,12 @@ def from_failure_object(name: str, data: bytes, wire: type[ShardWire], layout: L
         reason = stored.get("routed", {}).get("reason") or _CONDITIONS.get(condition, str(condition))
         event = json.loads(stored["payload"]) if isinstance(stored["payload"], str) else stored["payload"]
         records = wire.unpacked(event["Records"])
-        if letters := [_from_record(record, reason, wire, layout) for record in records]:
+        if letters := [_from_shard(record, reason, wire, layout) for record in records]:
             return letters
     return [DeadLetter(name, None, UNREADABLE, _readable(data))]
 
 
-def _from_record(record: Any, reason: str, wire: type[ShardWire], layout: Layout) -> DeadLetter:
+def _from_shard(record: Any, reason: str, wire: type[ShardWire], layout: Layout) -> DeadLetter:
     place, (key, body, group) = wire.place(record), wire.stored(record, layout)
     identity = place.sequence + (f".{place.part}" if place.part >= 0 else "")
     return DeadLetter(

@@ -13,10 +13,6 @@ DESCRIBE_CONTEXT = "routed:describe"
 """The context key that names a file for the app to write its functions to."""
 LOCAL_CONTEXT = "routed:local"
 """The context key that builds for this computer's Python and processor, as an emulator needs."""
-OUTPUT_DESCRIPTION = "routed source"
-"""Marks the stack outputs through which the command line finds deployed sources."""
-OWN_KINDS = "routed.sources."
-"""An output names its kind's package only if that is not here."""
 
 
 @dataclass(frozen=True)

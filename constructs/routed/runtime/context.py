@@ -11,7 +11,7 @@ from routed.registry.errors import PublishError
 from routed.registry.publisher import Publisher, Sending
 from routed.registry.source import Source
 from routed.runtime.deadline import Deadline
-from routed.runtime.provider import Failure, Provider
+from routed.runtime.provider import Failure, Inbox, Provider
 
 MOVE = object()
 """What a lane yields to go on in the other thread."""
@@ -63,6 +63,10 @@ class Invocation:
 
     on_overrun: "Callable[[Sequence[Lane]], None] | None" = None
     dead_lettered = 0
+    inbox: Inbox | None = None
+    """With `is_alone`, from a host other than Lambda: where its records are settled."""
+    is_alone = True
+    """Whether no other invocation runs in the process."""
     as_delivered: Mapping[str, Any] | None = None
     """If decorators stand around the dispatcher: the records as they were before those saw them, by id."""
 

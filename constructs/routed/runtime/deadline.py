@@ -52,6 +52,8 @@ class Deadline:
 
     def spare(self, runner: Runner) -> float:
         """Between messages: the seconds that would be left over if the next were as slow as the slowest so far."""
+        if getattr(self._context, "is_stopping", False) is True:  # A worker's context.
+            return 0
         now = self.remaining()
         self._slowest, runner.started_with = max(self._slowest, runner.started_with - now), now
         return (now - self._slowest - self.margin) / 1000

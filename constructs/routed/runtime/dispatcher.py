@@ -1,6 +1,7 @@
 """The Lambda handler."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from routed.registry.errors import DispatchError, quoted
@@ -33,9 +34,11 @@ class Dispatcher:
         report_batch_item_failures: bool = False,
         wiring: Wiring | None = None,
         aws: Aws | None = None,
+        provider_for: Callable[[Invocation], Any] | None = None,
     ) -> None:
         self.services = Services()
         self._wiring, self._aws = wiring, aws or Aws()
+        self._provider_for = provider_for or (None if wiring is None else partial(AwsProvider, self._aws, wiring))
         converted = [*map(as_registry, registries)]
         self._publishers = [publisher for registry in converted for publisher in registry.publishers]
         for publisher in self._publishers:
@@ -61,9 +64,7 @@ class Dispatcher:
             return self._wrapped(event, context)
         wire, origin = self._find(event, context)
         invocation = Invocation(wire, context, self._publishers)
-        provider = invocation.provider = (
-            None if self._wiring is None else AwsProvider(self._aws, self._wiring, invocation)
-        )
+        provider = invocation.provider = self._provider_for(invocation) if self._provider_for else None
         if as_delivered:
             invocation.as_delivered = as_delivered
         install_log_context()

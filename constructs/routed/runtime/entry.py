@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from routed.runtime.startup import collection_paused
-from routed.runtime.tracebacks import log_background_failure
+from routed.runtime.tracebacks import log_thread_failure
 
 
 class _Readable(logging.Formatter):
@@ -19,18 +19,13 @@ class _Readable(logging.Formatter):
         return f"{record.levelname} [{' '.join(map(str, context))}] {record.message}"
 
 
-def _thread_failed(about: threading.ExceptHookArgs) -> None:
-    if about.exc_value and not isinstance(about.exc_value, SystemExit):
-        log_background_failure(about.exc_value)
-
-
 def _start() -> Callable[[Any, Any], Any]:
     if not logging.root.handlers:  # Lambda installs one; emulators do not.
         logging.basicConfig(level=logging.INFO)
         logging.root.handlers[0].setFormatter(_Readable())
         logging.getLogger("botocore").setLevel(logging.WARNING)
 
-    threading.excepthook = _thread_failed
+    threading.excepthook = log_thread_failure
     with collection_paused():
         from routed.runtime.aws.client import Aws
         from routed.runtime.aws.wiring import VARIABLE, Wiring

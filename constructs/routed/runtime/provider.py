@@ -45,8 +45,6 @@ class DeadLetterStore(Protocol):
 class Inbox(DeadLetterStore, Protocol):
     """A source whose records are settled one by one. Nothing here raises: a record whose call fails comes again."""
 
-    def any_redelivered(self, records: Sequence[Any]) -> bool: ...
-
     def acknowledge(self, records: Sequence[Any]) -> None:
         """Before the batch has ended, and never past an earlier record of its group that is still there.
 
@@ -58,6 +56,9 @@ class Inbox(DeadLetterStore, Protocol):
 
     def retry_after(self, delays: Iterable[tuple[Any, float]]) -> None:
         """Deliver each record again after so many seconds."""
+
+    def spread(self, delays: Iterable[tuple[Any, float]]) -> None:
+        """Before they run: if the process ends, deliver each again after so many seconds."""
 
     def attempts_allowed(self) -> int | None:
         """How many deliveries a record gets before the broker itself dead-letters it, if that is known."""

@@ -1,6 +1,7 @@
 """Reads exceptions, for those who must not log them as they are."""
 
 import logging
+import threading
 import traceback
 from collections.abc import Iterator
 
@@ -13,6 +14,11 @@ def log_background_failure(error: BaseException) -> None:
     chain = list(chain_of(error))
     texts = [text_of_error(each) if is_literal(each) else MASK for each in chain]
     logging.getLogger("routed").error("A background task failed: %s\n%s", type(error).__name__, trace_of(chain, texts))
+
+
+def log_thread_failure(about: threading.ExceptHookArgs) -> None:
+    if about.exc_value and not isinstance(about.exc_value, SystemExit):
+        log_background_failure(about.exc_value)
 
 
 def chain_of(error: BaseException) -> Iterator[BaseException]:

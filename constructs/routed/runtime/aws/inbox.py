@@ -24,12 +24,6 @@ class SqsInbox(AwsStore):
     def attempts_allowed(self) -> int | None:
         return int(self._redrive["maxReceiveCount"]) if self._redrive else None
 
-    def any_redelivered(self, records: Sequence[Any]) -> bool:
-        try:
-            return {record["attributes"]["ApproximateReceiveCount"] for record in records} != {"1"}
-        except (KeyError, TypeError):
-            return True
-
     def acknowledge(self, records: Sequence[Any]) -> None:
         """On a FIFO queue, in rounds of one from each group: a message that is not deleted runs again, and so must
         those behind it, or the older one would have the last word."""
@@ -50,6 +44,8 @@ class SqsInbox(AwsStore):
             for record, seconds in delays
         ]
         self._send("change_message_visibility_batch", self._arn, entries)
+
+    spread = retry_after
 
     def dead_letter(self, failures: Sequence[Failure]) -> list[Failure]:
         if not self._redrive:

@@ -10,7 +10,7 @@ from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.wiring import Wiring, destination_id
 from routed.runtime.context import Invocation
 from routed.runtime.notes import Notes
-from routed.runtime.route.serializing import serialize, within
+from routed.runtime.route.serializing import bodies_of
 
 
 class AwsProvider:
@@ -29,8 +29,7 @@ class AwsProvider:
         if not (arn := self.wiring.destinations.get(destination_id(publisher.source))):
             raise publisher.no_address()
         source = publisher.source.with_options(self.wiring.options.get(publisher.source.name))
-        sender, path = sender_for(self.call, source, arn, sending), source.layout.payload
-        bodies = [within(path, serialize(publisher, each), is_json=not publisher.is_raw) for each in payloads]
+        sender, bodies = sender_for(self.call, source, arn, sending), bodies_of(publisher, source, payloads)
         sender.send_all(sender.entries(publisher.key, bodies, trace), self.aws.pause)
 
     def run_once(self, key: Any, handle: Callable[[], Any]) -> Any:

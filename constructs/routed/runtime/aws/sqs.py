@@ -7,6 +7,7 @@ from typing import Any
 from routed.runtime.aws.batching import batches
 from routed.runtime.aws.client import CallAws
 from routed.runtime.aws.wiring import queue_url, region_of
+from routed.runtime.route.decoding import json_or_none
 
 MAX_ENTRIES, MAX_BYTES, MAX_ATTRIBUTES = 10, 1024 * 1024, 10
 REASON = "routed_reason"
@@ -60,6 +61,22 @@ def copy_of(record: Any, fifo: bool, without: Iterable[str] = ()) -> Entry:
         trace = {"DataType": "String", "StringValue": header}
         entry["MessageSystemAttributes"] = {"AWSTraceHeader": trace}
     return entry
+
+
+def any_redelivered(records: Iterable[Any]) -> bool:
+    try:
+        return {record["attributes"]["ApproximateReceiveCount"] for record in records} != {"1"}
+    except (KeyError, TypeError):
+        return True
+
+
+def filterable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's attributes as SNS's filters see them, which is without the binary ones."""
+    texts = {name: each for name, each in attributes.items() if "stringValue" in each}
+    return {
+        name: each["stringValue"] if each.get("dataType") == "String" else json_or_none(str(each["stringValue"]))
+        for name, each in texts.items()
+    }
 
 
 def group_of(record: Any) -> str | None:

@@ -1,7 +1,7 @@
 """Makes the body of a payload that is to be published."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import isfinite
 from typing import Any
 
@@ -11,12 +11,19 @@ from routed.registry.errors import PublishError
 from routed.registry.handlers import model_name
 from routed.registry.layout import FieldPath, at
 from routed.registry.publisher import Publisher
+from routed.registry.source import Source
 from routed.runtime.route.decoding import parse_exactly
 from routed.runtime.route.invalid import explain
 from routed.runtime.values import plain
 
 
-def serialize(publisher: Publisher[Any], payload: Any) -> str | bytes:
+def bodies_of(publisher: Publisher[Any], source: Source, payloads: Iterable[Any]) -> list[str | bytes]:
+    """`source` is the publisher's, with a stage's options."""
+    path = source.layout.payload
+    return [within(path, _serialized(publisher, each), is_json=not publisher.is_raw) for each in payloads]
+
+
+def _serialized(publisher: Publisher[Any], payload: Any) -> str | bytes:
     try:
         valid = publisher.adapter.validate_python(payload)
     except ValidationError as error:

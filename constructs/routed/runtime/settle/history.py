@@ -59,7 +59,7 @@ class History:
             spread = (60 + 3 * cast(float, self._source.batch_window)) * jitter(name, -deliveries)
             delays += [(record, left + back_off(name, self._attempt(group[0]) + 1) + spread) for record in group]
         if len(delays) > 1:
-            self._inbox.retry_after(delays)
+            self._inbox.spread(delays)
 
     def company(self, record: Any) -> int:
         """How many may share its fate. It is alone by the delivery on which it could be dead-lettered."""

@@ -36,7 +36,7 @@ class PerItem:
         self._closing = threading.Lock()
         """Taken for good by whoever settles the rest: this thread, or the watchdog."""
 
-    def settle(self, receive: Receive) -> list[Any]:
+    def settle(self, receive: Receive, *, any_redelivered: bool) -> list[Any]:
         """Run the records, and return those that must come again."""
         invocation, records, deadline = self._invocation, self._records, self._invocation.deadline
         lanes = min(getattr(invocation.wire.source, "concurrency", 1), len(records))
@@ -44,10 +44,10 @@ class PerItem:
         watched, company = None, None
         if self._inbox:
             invocation.on_overrun = self._overrun
-            if self._inbox.any_redelivered(records):
+            if any_redelivered:
                 records = self._history.most_delivered_first()
                 lanes = 1 if self._history.ended_a_process_together() else lanes
-                watched, finished = self._watching(receive, alone=lanes == 1), self._finish
+                watched, finished = self._watching(receive, alone=lanes == 1 and invocation.is_alone), self._finish
                 company = self._history.company
         elif invocation.wire.pools:
             company = lambda record: narrowed(len(records), invocation.wire.attempt(record) - 1)  # noqa: E731

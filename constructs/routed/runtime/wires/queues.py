@@ -6,7 +6,7 @@ from typing import Any
 from routed.registry.source import Source
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.provider import AwsProvider
-from routed.runtime.aws.sqs import REASON, attribute_value, binary, group_of
+from routed.runtime.aws.sqs import REASON, any_redelivered, attribute_value, binary, group_of
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.context import Invocation, Message
 from routed.runtime.route.compiled import CompiledRoute, Pending
@@ -31,9 +31,9 @@ class SqsWire(Wire):
         records = event["Records"]
         arn = records[0].get("eventSourceARN") or ""
         fifo = arn.endswith(".fifo") or self.source.ordered  # Not MessageGroupId: fair queues carry one too.
-        inbox = SqsInbox(provider, arn, fifo) if provider else None
+        inbox = invocation.inbox or (SqsInbox(provider, arn, fifo) if provider else None)
         batch = PerItem(invocation, records, inbox, group_of if fifo else None, goes_on=self.reports)
-        return self.report(invocation, batch.settle(self.receive))
+        return self.report(invocation, batch.settle(self.receive, any_redelivered=any_redelivered(records)))
 
     def direct_records(self, event: Any, request_id: str) -> list[Any]:
         """As they would have come through the queue."""

@@ -39,6 +39,12 @@ def runs(schedule: Schedule, after: datetime) -> Iterator[datetime]:
     return (utc for time, utc in pairs if utc > after and utc.astimezone(zone).replace(tzinfo=None) == time)
 
 
+def period_of(schedule: Schedule) -> int | None:
+    """In seconds, of a rate."""
+    form, _, inside = tidy(schedule.expression).removesuffix(")").partition("(")
+    return _period(inside) if form == "rate" else None
+
+
 def skipped_run(schedule: Schedule, now: datetime) -> datetime | None:
     """The next local time within a year that daylight saving skips, unless the schedule runs in every hour anyway."""
     form, _, inside = tidy(schedule.expression).removesuffix(")").partition("(")

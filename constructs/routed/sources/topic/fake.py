@@ -4,6 +4,8 @@ import json
 from base64 import b64encode
 from typing import Any
 
+from routed.dead_letters.reading import as_record
+from routed.runtime.aws.sqs import filterable
 from routed.testing.fakes import BufferedFake
 from routed.testing.services import attributes_of
 
@@ -15,9 +17,10 @@ class TopicFake(BufferedFake):
         for entry in PublishBatchRequestEntries:
             chain = self.cloud.note(TopicArn, attributes_of(entry), entry["Message"])
             kept = {name: entry[name] for name in ("MessageGroupId", "MessageDeduplicationId") if name in entry}
+            attributes = filterable(as_record(entry | {"MessageId": "", "Body": ""})["messageAttributes"])
             body = self._envelope(TopicArn, entry)
             for poller in self.cloud.listeners.get(TopicArn, ()):
-                if not poller.consumer.source.filters_out(None, _filterable(entry["MessageAttributes"])):
+                if not poller.consumer.source.filters_out(None, attributes):
                     poller.queue.send(kept | {"MessageBody": body}, chain)
         return {"Successful": PublishBatchRequestEntries}
 
@@ -34,12 +37,3 @@ class TopicFake(BufferedFake):
         }
         head = {"Type": "Notification", "MessageId": self.clock.new_id(), "TopicArn": arn, "Message": entry["Message"]}
         return json.dumps(head | {"Timestamp": self.clock.stamp(), "MessageAttributes": attributes}, indent=2)
-
-
-def _filterable(attributes: dict[str, Any]) -> dict[str, Any]:
-    """SNS's filters do not see binary attributes."""
-    return {
-        name: each["StringValue"] if each["DataType"] == "String" else json.loads(each["StringValue"])
-        for name, each in attributes.items()
-        if "StringValue" in each
-    }

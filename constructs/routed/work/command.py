@@ -1,0 +1,115 @@
+"""The worker's command line, on argparse, since a function's assets have nothing else."""
+
+import argparse
+import fcntl
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+
+from routed.registry.errors import RegistryError
+from routed.runtime.tracebacks import log_thread_failure
+from routed.sources.defaults import registries_of
+from routed.work.broker import Settings, WorkError, broker_class
+from routed.work.host import Host
+from routed.work.logs import log_as_json
+
+FindCode = Callable[[str, str], Sequence[Path]]
+"""Gives the import path of a deployed function, from its stack and its name."""
+
+
+def main(arguments: Sequence[str], find_code: FindCode = lambda stack, function: (), name: str | None = None) -> int:
+    given = (parser := _parser(name or "python -m routed.work")).parse_args(arguments)
+    if not (function := given.function or (given.entry and given.entry.resolve().name)):
+        parser.error("give a function's folder, or --stack and --function")
+    if given.entry and not (given.entry / "registry.py").is_file():
+        parser.error(f"{given.entry} has no registry.py")
+    entry = given.entry and given.entry.resolve()
+    path = [entry] if entry else find_code(given.stack, function)
+    sys.path[:] = [*map(str, path), *sys.path, *([str(entry.parent)] if entry else ())]
+    log_as_json()
+    threading.excepthook = log_thread_failure
+    try:
+        settings = Settings(given.provider, function, given.stack, given.lease)
+        broker = broker_class(settings.url)(settings)
+        os.environ.update({name: value for name, value in broker.environment.items() if name not in os.environ})
+        registries = registries_of(_registry())
+        options = {"only": given.source, "concurrency": given.concurrency, "notes_folder": _own_folder(settings)}
+        host = Host(registries, broker, settings, **options)
+    except (WorkError, RegistryError) as error:
+        print(f"routed: {error}", file=sys.stderr)
+        return 2
+
+    def stop(number: int, frame: object) -> None:
+        """A second signal ends the process at once. Its messages come again when their leases end."""
+        for each in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(each, lambda number, frame: os._exit(128 + number))
+        threading.Thread(target=host.stop).start()  # This thread may hold the lock that stopping takes.
+
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, stop)
+    return 0 if host.run() else 1
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        name,
+        description="Run a function's handlers in this process, until SIGTERM or Ctrl-C.",
+        epilog="Example: routed work functions/orders --provider nats://127.0.0.1:4222",
+    )
+    add = parser.add_argument
+    add(
+        "entry",
+        nargs="?",
+        type=Path,
+        help="The function's folder. A deployed one's is found in the app or on the path.",
+    )
+    add(
+        "--provider", default=os.environ.get("ROUTED_PROVIDER") or "sqs", help="sqs, or a URL such as nats://HOST:PORT."
+    )
+    add("--stack", "-s", default=os.environ.get("ROUTED_STACK"), help="For sqs: the deployed stack.")
+    add("--function", help="For sqs: its construct id. Otherwise its name, which is its folder's by default.")
+    add("--source", action="append", default=[], help="Only this source. Repeatable.")
+    add("--concurrency", type=_whole(1, 1000), default=1, help="Batches at once, each on a thread. Default: 1.")
+    add("--lease", type=_whole(2, 3600), default=30, help="Seconds until a dead worker's messages return. Default: 30.")
+    return parser
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}")
+        return int(text)
+
+    return convert
+
+
+def _registry() -> ModuleType:
+    try:
+        return import_module("registry")
+    except ModuleNotFoundError as error:
+        if error.name != "registry":
+            raise
+        raise WorkError("there is no registry.py on the import path. Give the function's folder.") from None
+
+
+def _own_folder(settings: Settings) -> Path:
+    """For notes that outlast a crash. It is locked while this process lives, and its successor takes it over."""
+    name = f"{settings.stack or settings.url.rpartition('@')[2]}/{settings.function}".encode().hex()[:200]
+    for number in count():
+        folder = Path(tempfile.gettempdir(), f"routed-work-{os.getuid()}", f"{name}-{number}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            continue
+        except OSError:  # A read-only disk. The notes then stay in memory.
+            pass
+        break
+    return folder

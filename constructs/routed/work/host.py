@@ -1,0 +1,234 @@
+"""Polls a broker's feeds, and runs their batches through the dispatcher, as Lambda would."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from routed.registry.event_registry import EventRegistry
+from routed.runtime.aws.client import Aws, error_code
+from routed.runtime.aws.sending import random_id
+from routed.runtime.aws.sqs import group_of
+from routed.runtime.context import Invocation
+from routed.runtime.dispatcher import Dispatcher
+from routed.runtime.provider import Provider
+from routed.runtime.report.logs import log
+from routed.runtime.route.decoding import parse
+from routed.runtime.route.services import at_once
+from routed.runtime.settle.attempts import as_final, back_off, jitter
+from routed.runtime.tracebacks import log_background_failure
+from routed.work.broker import Broker, Settings
+from routed.work.leases import LeasedInbox, Leases
+from routed.work.turns import BRISK_SECONDS, Job, Turns
+
+POLL_SECONDS, LONGEST_PAUSE = 5, 10
+PATIENCE_SECONDS = 5
+"""For which a fetched batch waits for a runner, before other workers may have it."""
+SUSPECT_PAST_ATTEMPTS = 12
+"""Deliveries beyond `max_attempts`. Failures that were seen take fewer, even with an hour of `retry_for`."""
+CALL_RETRY_SECONDS = 60
+
+
+class Context:
+    """In the place of Lambda's. Its time never runs out."""
+
+    function_version, memory_limit_in_mb = "$LATEST", 0
+    invoked_function_arn = log_group_name = log_stream_name = ""
+
+    def __init__(self, function_name: str, turns: Turns) -> None:
+        self.function_name, self.aws_request_id, self._turns = function_name, random_id(), turns
+
+    def get_remaining_time_in_millis(self) -> int:
+        return 900_000
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._turns.is_stopping
+
+
+class _NoLambda(Aws):
+    def watch(self, invocation: Invocation) -> None:
+        """Nothing times out."""
+
+    def record(self, invocation: Invocation) -> None:
+        """Nothing would make metrics of its lines."""
+
+
+@dataclass
+class _Run:
+    job: Job
+    invocations: list[Invocation] = field(default_factory=list)
+
+
+_run: ContextVar[_Run] = ContextVar("routed_run")
+
+
+class Host:
+    def __init__(
+        self,
+        registries: Sequence[EventRegistry],
+        broker: Broker,
+        settings: Settings,
+        *,
+        only: Collection[str] = (),
+        concurrency: int = 1,
+        notes_folder: Path | None = None,
+    ) -> None:
+        self._broker, self._settings, self._concurrency = broker, settings, concurrency
+        feeds, aws = broker.open(registries, only), _NoLambda(notes_folder)
+        self._leases = {name: Leases(name, feed, aws.notes(name)) for name, feed in feeds.items()}
+        self._dispatcher = Dispatcher(
+            *registries, report_batch_item_failures=True, wiring=broker.wiring, aws=aws, provider_for=self._provider
+        )
+        self._wires = self._dispatcher.wires
+        limits = {name: getattr(self._wires[name].source, "max_concurrency", None) or concurrency for name in feeds}
+        self._turns, self._stopped = Turns(concurrency, limits), threading.Event()
+        self._brisk = dict.fromkeys(feeds, 1)
+        """By source: how many of its messages have lately taken BRISK_SECONDS."""
+        self._crashed = False
+
+    def run(self) -> bool:
+        """Until `stop`, and then until all that has started is settled. Whether it ended well."""
+        ended = threading.Event()
+        keepers = [self._start(self._keep, each, ended) for each in self._leases.values()]
+        busy = [self._start(self._poll, each) for each in self._leases.values()]
+        busy += [self._start(self._work) for _ in range(self._concurrency)]
+        log.info("Serving %s.", ", ".join(self._leases))
+        self._stopped.wait()
+        log.info("Stopping, once what has started is finished.")
+        for thread in busy:
+            thread.join()
+        ended.set()
+        for thread in keepers:
+            thread.join()
+        if error := at_once(self._dispatcher.services.process.close(None, on_loop=False)):
+            log_background_failure(error)
+        self._broker.close()
+        log.info("Stopped.")
+        return not (self._crashed or error)
+
+    def stop(self) -> None:
+        self._turns.stop()
+        self._stopped.set()
+
+    def _start(self, loop: Callable[..., None], *arguments: Any) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                loop(*arguments)
+            except BaseException as error:  # A worker that has lost a thread must not look healthy.
+                log_background_failure(error)
+                self._crashed = True
+                self.stop()
+
+        (thread := threading.Thread(target=guarded, name=f"routed{loop.__name__}", daemon=True)).start()
+        return thread
+
+    def _keep(self, leases: Leases, ended: threading.Event) -> None:
+        while not ended.wait(self._settings.lease / 3):
+            leases.extend()
+
+    def _poll(self, leases: Leases) -> None:
+        setbacks = 0
+        while self._turns.await_room(leases.name):
+            records: list[Any] = []
+            try:
+                self._fetch(leases, records)
+                if setbacks:
+                    log.info("The broker is back.", extra={"source": leases.name})
+                setbacks = 0
+            except Exception as error:
+                setbacks += 1
+                log.warning("Could not receive: %s.", error_code(error), extra={"source": leases.name})
+                if not records:
+                    self._stopped.wait(min(0.1 * 2 ** min(setbacks, 10), LONGEST_PAUSE))
+            job = self._job(leases, records)
+            if job.records and not self._turns.offer(job, None if job.is_suspect else PATIENCE_SECONDS):
+                leases.put_back([(each, 0) for each in job.records], have_run=False)
+
+    def _fetch(self, leases: Leases, records: list[Any]) -> None:
+        """Only a route that takes a batch gains by waiting for one to fill."""
+        wire = self._wires[leases.name]
+        size, window = getattr(wire.source, "batch_size", 1), getattr(wire.source, "batch_window", 0) * wire.defers
+        count = (size or 10) if wire.defers else min(size or leases.feed.most, self._brisk[leases.name])
+        until, seconds = 0.0, float(POLL_SECONDS)
+        while len(records) < count and seconds > 0 and not self._turns.is_stopping:
+            leases.hold(more := leases.feed.receive(count - len(records), min(seconds, POLL_SECONDS)))
+            records += more
+            until = until or time.monotonic() + window
+            seconds = until - time.monotonic() if records else 0
+
+    def _job(self, leases: Leases, records: list[Any]) -> Job:
+        """A suspect is parted from its batch, whose other records come back at different times."""
+        wire = self._wires[leases.name]
+        limit = getattr(wire.source, "max_attempts", 0) + SUSPECT_PAST_ATTEMPTS
+        again = (each for each in records if each["attributes"]["ApproximateReceiveCount"] != "1")
+        suspect = next(
+            (it for it in again if leases.notes.get(it["messageId"]).running or _deliveries(it) > limit), None
+        )
+        if suspect is None:
+            return Job(leases.name, records)
+        group = group_of if wire.source.ordered else lambda record: record["messageId"]
+        kept = [each for each in records if group(each) == group(suspect)]
+        others = (each for each in records if group(each) != group(suspect))
+        delays = [(each, self._settings.lease * jitter(str(group(each)), _deliveries(suspect))) for each in others]
+        leases.put_back(delays, have_run=False)
+        return Job(leases.name, kept, is_suspect=True)
+
+    def _work(self) -> None:
+        while job := self._turns.take():
+            leases = self._leases[job.source]
+            _run.set(run := _Run(job))
+            (self._answer_call if self._wires[job.source].source.settles == "reply" else self._answer_batch)(
+                run, leases
+            )
+            leases.let_go(job.records)
+            each = (time.monotonic() - job.began) / len(job.records)
+            lanes = getattr(self._wires[job.source].source, "concurrency", 1)
+            self._brisk[job.source] = max(
+                min(int(BRISK_SECONDS / max(each, 1e-6)), 4 * self._brisk[job.source], 10_000), lanes
+            )
+            self._turns.end(job)
+
+    def _answer_batch(self, run: _Run, leases: Leases) -> None:
+        records = run.job.records
+        try:
+            response = self._dispatcher({"Records": list(records)}, Context(self._settings.function, self._turns))
+        except Exception as error:  # Of a decorator.
+            log_background_failure(error)
+            leases.put_back([(each, back_off(each["messageId"], _deliveries(each))) for each in records], have_run=True)
+        else:
+            unsettled = {each["itemIdentifier"] for each in response["batchItemFailures"]}
+            leases.acknowledge(
+                [each for each in records if each["messageId"] not in unsettled] if unsettled else records
+            )
+
+    def _answer_call(self, run: _Run, leases: Leases) -> None:
+        """For a source that on Lambda is an asynchronous invocation, with Lambda's retries."""
+        [record], source = run.job.records, self._wires[run.job.source].source
+        try:
+            self._dispatcher(parse(record["body"]), Context(self._settings.function, self._turns))
+        except Exception as error:
+            failures = [
+                as_final(it._replace(id=record["messageId"], record=record))
+                for each in run.invocations
+                for it in each.failures
+            ]
+            if not failures:
+                log_background_failure(error)
+            is_last = _deliveries(record) >= source.values()["max_attempts"]
+            if not (is_last and leases.trying("store a dead letter", leases.feed.dead_letter, failures[-1:])):
+                return leases.put_back([(record, CALL_RETRY_SECONDS * min(_deliveries(record), 10))], have_run=True)
+        return leases.acknowledge([record])
+
+    def _provider(self, invocation: Invocation) -> Provider:
+        (run := _run.get()).invocations.append(invocation)
+        invocation.inbox = LeasedInbox(self._leases[run.job.source], invocation, lambda: self._turns.is_stopping)
+        invocation.is_alone = run.job.is_suspect
+        return self._broker.provider(invocation)
+
+
+def _deliveries(record: Any) -> int:
+    return int(record["attributes"]["ApproximateReceiveCount"])
