@@ -107,6 +107,8 @@ def with_own_route(stack):
         (lambda add, stack: [add(http(f'Get("/{n}")'), n, cors={"allow_origins": [n]}) for n in "FG"], "differs"),
         (lambda add, stack: add(http(*(f'Get("/{n}")' for n in range(301)))), "has 301 routes, and its quota is 300"),
         (lambda add, stack: add(http('Get("/a")'), http_authorizer={"apii": jwt()}), 'but the APIs are "api"'),
+        (lambda add, stack: add(http('Get("/a")'), cors={"allow_methods": "GETT"}), 'The nearest is "GET"'),
+        (lambda add, stack: add(http('Get("/a")'), cors={"max_age": "600"}), "whole seconds"),
         (lambda add, stack: add(http('Get("/a")'), cors={"allow_origin": "*"}), 'The nearest is "allow_origins"'),
         (lambda add, stack: add(http('Get("/a")')).invoke_arn, "has nothing to invoke"),
     ],

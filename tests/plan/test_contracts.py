@@ -4,11 +4,13 @@ import json
 import subprocess
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Literal
+from enum import Enum
+from typing import Annotated, Literal, NamedTuple
 
 import pytest
 from openapi_spec_validator import validate
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, create_model, field_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, Json, create_model, field_validator
+from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from routed import (
     Blob,
@@ -92,6 +94,22 @@ class Checked(BaseModel):
         return value
 
 
+class Lenient(Enum):
+    S = "s"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.S
+
+
+def digits(most, places):
+    return model(n=Annotated[Decimal, Field(max_digits=most, decimal_places=places)])
+
+
+def point(*names):
+    return model(at=NamedTuple("Point", [(name, int) for name in names]))
+
+
 ID = model(id=str)
 RECEIVED = [
     (ID, model(id=str, note=(str, "")), 0, "The app has changed"),
@@ -101,7 +119,32 @@ RECEIVED = [
     (ID, model(id=str, note=str), 1, '"note" is new and required. Give it a default'),
     (ID, model(id=str, note=str), 1, 'Would break: {"id": "x"}'),
     (model(id=(str, "")), ID, 1, '"id" had a default'),
-    (ID, model(id=(str, Field(alias="orderId"))), 1, '"orderId" is new and required'),
+    (ID, model(id=(str, Field(alias="orderId"))), 1, '"orderId" is no longer read from "id"'),
+    (
+        model(ConfigDict(populate_by_name=True), id=(str, Field(alias="k"))),
+        model(id=(str, Field(alias="k"))),
+        1,
+        'no longer read from "id"',
+    ),
+    (ID, model(id=str, n=SkipJsonSchema[int]), 1, '"n" is new and required'),
+    (model(n=int), model(n=Annotated[int, WithJsonSchema({"type": "string"})]), 0, "No breaking"),
+    (model(size=Lenient), model(size=Enum("Lenient", {"S": "s"})), 0, "passes through Lenient._missing_"),
+    (model(n=Json[list[int]]), model(n=Json[list[str]]), 1, 'Would break: {"n": "[1]"}'),
+    (model(id=(str, None)), model(id=(str, Field(None, validate_default=True))), 1, "Would break: {}"),
+    (model(id=(str, "")), model(id=(str, Field("", validate_default=True))), 0, "No breaking"),
+    (model(note=(str, "")), model(notes=(str, "")), 0, '"note" is gone, and "notes" is new'),
+    (digits(8, 2), digits(10, 2), 0, "No breaking"),
+    (digits(8, 2), digits(8, 4), 1, "narrowed from at most 6 digits before the point to at most 4"),
+    (ID, model(ConfigDict(str_strip_whitespace=True), id=str), 0, "No breaking"),
+    (
+        model(ConfigDict(str_min_length=1), id=str),
+        model(ConfigDict(str_min_length=1, str_strip_whitespace=True), id=str),
+        1,
+        "stripped",
+    ),
+    (point("x", "y"), point("y", "x"), 1, '"at" was read as (x, y), and is now read as (y, x)'),
+    (model(pet=Cat | Dog), model(pet=Cat), 1, '"pet" took Dog, and now takes Cat'),
+    (Checked, create_model("Checked", __base__=Checked, n=int), 1, "until nothing comes for it.\nWhat these do"),
     (model(note=(str, "")), model(note=(str, Field("", alias="remark"))), 1, '"note" is now read as "remark"'),
     (ID, model(id=int), 1, '"id" took string, and now takes integer'),
     (model(size=Literal["s", "m"]), model(size=Literal["s"]), 1, 'no longer takes "m", only "s"'),
@@ -134,6 +177,10 @@ def test_a_consumer_must_take_all_that_it_took(check, old, new, status, said):
         (ID, model(id=str | None), 1, '"id" may now be null'),
         (model(id=str, note=(str, "")), ID, 1, '"note" is no longer sent'),
         (model(size=Literal["s"]), model(size=Literal["s", "m"]), 1, '"size" may now be "m"'),
+        (digits(8, 2), digits(8, 4), 1, "widened from at most 2 decimal places"),
+        (model(data=bytes), model(ConfigDict(ser_json_bytes="base64"), data=bytes), 1, "may now be base64url"),
+        (point("x", "y"), point("y", "x"), 1, "Keep the order"),
+        (model(pet=Cat), model(pet=Cat | Dog), 1, '"pet" may now be Dog, where the contract says Cat'),
         (model(at=datetime), model(at=int), 1, '"at" may now be integer'),
     ],
 )
@@ -163,6 +210,22 @@ def paged(page: int = 1): ...
 def must_page(page: int): ...
 
 
+def pages(page: list[int] = []): ...  # noqa: B006
+
+
+def offset(start: int = 1): ...
+
+
+def raw(data: bytes) -> str: ...
+
+
+def short(data: Annotated[bytes, Field(max_length=5)]) -> str: ...
+
+
+def blobs(*places):
+    return function(*(("created", Blob(*each), BlobEvent) for each in places))
+
+
 def any_page(page: str = ""): ...
 
 
@@ -186,6 +249,14 @@ def any_page(page: str = ""): ...
         (get("/{a}", lambda a: None), get("/{b}", lambda b: None), 0, "No breaking"),
         (get("/a", paged), get("/a", any_page), 0, "No breaking"),
         (get("/a", paged), get("/a", must_page), 1, '"query.page" had a default'),
+        (get("/a", paged), get("/a", pages), 0, "No breaking"),
+        (get("/a", pages), get("/a", paged), 1, "took array"),
+        (get("/a", paged), get("/a", offset), 0, '"query.page" is gone, and "start" is new'),
+        (*(function((None, Post("/"), None, each)) for each in (raw, short)), 1, "to maxLength 5"),
+        (*(function((None, Post("/"), None, each)) for each in (short, raw)), 0, "No breaking"),
+        (blobs(("up", "a/b/")), blobs(("up", "a/")), 0, "No breaking"),
+        (blobs(("up", "a/"), ("in", "a/")), blobs(("up", "b/"), ("in", "a/")), 1, "the route is gone"),
+        (function(A, B), function(("A", Queue("q", on_unknown="discard"), Item)), 1, "would be discarded"),
         (get("/a", paged), get("/b", paged), 1, "the route is gone"),
         (get("/a", paged, public=True), get("/a", paged), 1, "it is no longer public"),
         (get("/a", paged), get("/a", paged, scopes=["read"]), 1, "it now needs the scope read"),
@@ -209,9 +280,6 @@ def documented(order: Hard, rest: str, tags: list[str] = []) -> Hard | None:  # 
 
     And <more>.
     """
-
-
-def raw(data: bytes) -> str: ...
 
 
 def answering(order: Hard) -> Item: ...

@@ -51,7 +51,16 @@ FUNCTION = {
 }
 
 
-@pytest.mark.parametrize("arguments", [["--import-mode=importlib"], [], ["lambdas/two/tests"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--import-mode=importlib"],
+        [],
+        ["lambdas/two/tests"],
+        ["lambdas/one", "lambdas/two/tests/test_two.py"],
+        ["-o", "testpaths=lambdas/*"],
+    ],
+)
 def test_each_functions_tests_import_its_own_modules(tmp_path, arguments):
     for name in ("one", "two"):
         write(
@@ -62,7 +71,7 @@ def test_each_functions_tests_import_its_own_modules(tmp_path, arguments):
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert f"{2 if 'lambdas' in str(arguments) else 4} passed" in result.stdout, result.stdout + result.stderr
+    assert f"{2 if arguments == ['lambdas/two/tests'] else 4} passed" in result.stdout, result.stdout + result.stderr
 
 
 class Shop:

@@ -101,6 +101,11 @@ def _messages(order: Order, source: Source) -> list[_Message]:
     for body, own, group, own_key in saved:
         attributes = {**own, **(order.sending.attributes or {})}
         key = attributes.pop(layout.attribute or "", own_key)
+        if order.key and key not in (None, order.key) and not source.by_pattern:
+            raise CommandError(
+                f'nothing was sent: a message has the key "{key}", and not "{order.key}". Give * to keep its own.',
+                MISUSED,
+            )
         if (
             layout.payload
             and not order.is_raw

@@ -147,6 +147,10 @@ class Source:
         """Whether the source's filter is certain to keep such a message from the function."""
         return False
 
+    def covers(self, before: Self) -> bool:
+        """Whether, keys aside, its routes are offered all that those of an earlier declaration were."""
+        return not self.by_pattern and self.slot(None) == before.slot(None)
+
     def narrowings(self, before: Self) -> Iterator[tuple[str, bool]]:
         """What a sender could do under an earlier declaration and now cannot, each with whether that is certain."""
         old, new = getattr(before, "pattern", None), getattr(self, "pattern", None)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from glob import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +30,23 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
-    """Those beside the paths on the command line are imported before anything is collected."""
-    given = early_config.known_args_namespace.file_or_dir or ["."]
-    paths = [(early_config.invocation_params.dir / each.partition("::")[0]).resolve() for each in given]
-    is_one = len({_function_above(early_config, each) for each in paths}) == 1
-    with _importing_from(early_config, paths[0]) if is_one else nullcontext():
+    """Those beside the given paths are imported before anything is collected, all with one import path.
+
+    So where the paths are in several functions, theirs are left for the collection.
+    """
+    options, here = early_config.known_args_namespace, early_config.invocation_params.dir
+    given, usual = options.file_or_dir, early_config.getini("testpaths") * (here == early_config.rootpath)
+    names = given or [name for each in usual for name in glob(each, root_dir=here, recursive=True)] or ["."]  # noqa: PTH207
+    paths = [(here / each.partition("::")[0]).resolve() for each in names]
+    entries = [_function_above(early_config, each) for each in paths]
+    if len(set(entries)) == 1:
+        with _importing_from(early_config, paths[0]):
+            return (yield)
+    options.file_or_dir = [str(entry.parent) if entry else name for name, entry in zip(names, entries, strict=True)]
+    try:
         return (yield)
+    finally:
+        options.file_or_dir = given
 
 
 @pytest.hookimpl(wrapper=True)

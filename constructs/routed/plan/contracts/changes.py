@@ -4,11 +4,12 @@ import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from routed.plan.contracts.comparison import Sides, Weight, gaps
+from routed.plan.contracts.comparison import Sides, gaps
+from routed.plan.contracts.gap import Weight
 from routed.plan.contracts.openapi import MEDIA
 from routed.plan.contracts.terms import Term
 from routed.plan.contracts.values import NO_EXAMPLE
-from routed.plan.contracts.wording import change
+from routed.plan.contracts.wording import UNJUDGED, change
 from routed.plan.manifest import Schema
 from routed.registry.layout import Layout
 
@@ -31,6 +32,8 @@ def findings(old: Sequence[Term], new: Sequence[Term], registries: Mapping[tuple
     for term in new:
         by_place.setdefault(_place(term), []).append(term)
     found: list[Finding] = []
+    known = {(_place(each), each.key) for each in old}
+    arrivals = [each for each in new if (_place(each), each.key) not in known]
     for before in old:
         here = by_place.get(_place(before), [])
         after = _successor(before, here)
@@ -41,7 +44,7 @@ def findings(old: Sequence[Term], new: Sequence[Term], registries: Mapping[tuple
             if here
             else registries.get((before.stack, before.function), "cdk.json:1")
         )
-        problems = _changes(before, after) if after else _removal(before, here, new)
+        problems = _changes(before, after) if after else _removal(before, here, arrivals)
         found += (Finding(where, _subject(before), *each) for each in problems)
     return list(dict.fromkeys(found))
 
@@ -61,27 +64,28 @@ def _subject(term: Term) -> str:
     label = (
         term.source.label
         if term.source.by_pattern or term.source.names_its_inputs
-        else f'{key} on {term.source.kind} "{term.source.name}"'
+        else f"{key} on {term.source.kind}" + f' "{term.source.name}"' * (term.source.name != term.source.kind)
     )
     return f"{term.function} {'receives' if term.is_received else 'publishes'} {label}"
 
 
 def _successor(before: Term, here: list[Term]) -> Term | None:
-    """Its own route; else the one that takes every other key."""
+    """Its own route; else the narrowest of those that would take its messages."""
     here = sorted(here, key=lambda each: each.function != before.function)
     same = (each for each in here if each.source.slot(each.key) == before.source.slot(before.key))
-    others = (each for each in here if each.key is None and each.source.slot(None) == before.source.slot(None))
-    return next(same, None) or (next(others, None) if before.is_received and not before.source.by_pattern else None)
+    wider = [each for each in here if each.key in (None, before.key) and each.source.covers(before.source)]
+    wider.sort(key=lambda each: (-len(each.source.selector()), each.key is None))
+    return next(same, None) or (wider[0] if wider and before.is_received else None)
 
 
-def _removal(before: Term, here: list[Term], everything: Sequence[Term]) -> Iterator[Problem]:
+def _removal(before: Term, here: list[Term], arrivals: Sequence[Term]) -> Iterator[Problem]:
     source = before.source
     if before.is_received and any(source.sent_key(before.key) in getattr(each.source, "ignore", ()) for each in here):
         return
     moved = next(
         (
             each
-            for each in everything
+            for each in arrivals
             if (each.stack, each.is_received, each.key) == (before.stack, before.is_received, before.key)
             and before.key
             and each not in here
@@ -104,11 +108,8 @@ def _removal(before: Term, here: list[Term], everything: Sequence[Term]) -> Iter
             None,
         )
     elif here:
-        yield (
-            "the route is gone, so its messages would be dead-lettered. Keep it, or add the key to ignore=.",
-            True,
-            None,
-        )
+        fate = "discarded" if getattr(here[0].source, "on_unknown", None) == "discard" else "dead-lettered"
+        yield f"the route is gone, so its messages would be {fate}. Keep it, or add the key to ignore=.", True, None
     else:
         yield (
             "the source is gone from this function, so nothing would read what waits. Drain and redrive it first.",
@@ -145,7 +146,7 @@ def _changes(before: Term, after: Term) -> Iterator[Problem]:
         for text, *rest in _worded(
             response, before.response, Sides(key=(), splits_arrays=False), Layout(), is_received=False
         ):
-            yield f"in its response, {text.replace('the payload', 'the whole')}", *rest  # type: ignore[misc]
+            yield f"in its response, {text}".replace("in its response, the payload", "its response"), *rest  # type: ignore[misc]
 
 
 def _layout_changes(old: Layout, new: Layout, *, is_received: bool) -> Iterator[Problem]:
@@ -166,25 +167,42 @@ def _layout_changes(old: Layout, new: Layout, *, is_received: bool) -> Iterator[
 
 
 def _as_requests(before: Term, after: Term) -> tuple[Schema, Schema]:
-    """A path's parameters go by their position, and a plain string takes any text."""
+    """A path's parameters go by their position, and one value in a query is also a list of one."""
     names = dict(zip(*(getattr(each.source, "parameters", ()) for each in (after, before)), strict=True))
     parts: dict[str, Any] = dict(after.schema["properties"])
+    earlier = dict(before.schema["properties"])
     for place in ("path", "query"):
-        renamed = names if place == "path" else {}
-        fields: dict[str, Any] = {
-            renamed.get(name, name): {}
-            if each.keys() <= {"type", "default", "description"} and each.get("type") == "string"
-            else each
-            for name, each in parts[place]["properties"].items()
-        }
+        renamed, fields = names if place == "path" else {}, {}
+        for own_name, each in parts[place]["properties"].items():
+            was = earlier[place]["properties"].get(name := renamed.get(own_name, own_name))
+            fields[name] = _as_text(each, was) if was else each
         parts[place] = {
             "type": "object",
             "properties": fields,
             "required": [renamed.get(each, each) for each in parts[place]["required"]],
         }
-    if MEDIA in parts.get("body", {}):
-        parts["body"] = {}
-    return before.schema, after.schema | {"properties": parts}
+    if MEDIA in parts.get("body", {}):  # It takes any body within its bounds.
+        parts["body"] = _raw(parts["body"])
+        earlier |= {"body": _raw(earlier["body"] if MEDIA in earlier["body"] else {})} if "body" in earlier else {}
+    return before.schema | {"properties": earlier}, after.schema | {"properties": parts}
+
+
+def _as_text(parameter: Schema, was: Schema) -> Schema:
+    """What it takes of the values that it had. A plain string takes any."""
+    if members := parameter.get("anyOf"):
+        return parameter | {"anyOf": [_as_text(each, was) for each in members]}
+    was_a_list = any(each.get("type") == "array" for each in was.get("anyOf", [was]))
+    if parameter.get("type") == "array" and not was_a_list and parameter.get("minItems", 0) <= 1:
+        return _as_text(parameter.get("items", {}), was)
+    return (
+        {}
+        if parameter.keys() <= {"type", "default", "description"} and parameter.get("type") == "string"
+        else parameter
+    )
+
+
+def _raw(body: Schema) -> Schema:
+    return {"type": "string"} | {name: body[name] for name in ("minLength", "maxLength", "pattern") if name in body}
 
 
 def _worded(offered: Schema, taken: Schema, sides: Sides, layout: Layout, *, is_received: bool) -> Iterator[Problem]:
@@ -193,6 +211,6 @@ def _worded(offered: Schema, taken: Schema, sides: Sides, layout: Layout, *, is_
         for name in () if body is NO_EXAMPLE else reversed(layout.payload):
             body = {name: body}
         text = change(gap, is_received=is_received)
-        if gap.weight == Weight.UNJUDGED and gap.kind not in ("code", "size"):
+        if gap.weight == Weight.UNJUDGED and gap.kind not in UNJUDGED:
             text = f"{text.partition('. ')[0]}, but whether that matters depends on code or a pattern."
         yield text, gap.weight > Weight.UNJUDGED, None if body is NO_EXAMPLE else json.dumps(body)

@@ -6,16 +6,16 @@ this one question.
 
 import json
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 from itertools import zip_longest
 from math import inf
 from typing import Any, NamedTuple
 
-from routed.plan.contracts.schemas import CODE, FIELD, KEYS, LIMITS, NAMES
+from routed.plan.contracts.gap import Gap, Weight, in_words, limit_in_words, listed
+from routed.plan.contracts.scalars import first_refused, limit_gaps, number_gaps, text_gaps
+from routed.plan.contracts.schemas import CODE, FIELD, KEYS, NAMES, PLACES
 from routed.plan.contracts.values import (
     NO_EXAMPLE,
     admits,
-    bounds,
     choices,
     example,
     finite_values,
@@ -33,28 +33,6 @@ _LENGTHS = {
     "object": ("minProperties", "maxProperties"),
 }
 _TIMES = ("date-time", "date", "time", "duration")
-
-
-class Weight(IntEnum):
-    UNJUDGED = 0
-    SOME = 1
-    """Some value is refused, or loses a field."""
-    ALL = 2
-
-
-class Gap(NamedTuple):
-    kind: str
-    offered: str = ""
-    taken: str = ""
-    """With `offered`, in words."""
-    weight: Weight = Weight.SOME
-    example: Any = NO_EXAMPLE
-    """Offered, and not taken."""
-    path: tuple[str, ...] = ()
-
-    @property
-    def subject(self) -> str:
-        return f'"{".".join(self.path).replace(".[]", "[]")}"' if self.path else "the payload"
 
 
 class Sides(NamedTuple):
@@ -106,11 +84,11 @@ class _Comparison:
         return _judged(found, offered.get(CODE, []), taken.get(CODE, []))
 
     def _choices(self, offered: list[Schema], taken: list[Schema], is_top: bool) -> list[Gap]:
-        results = [self._in_any(each, taken, is_top, is_sole=len(offered) == 1 == len(taken)) for each in offered]
+        results = [self._in_any(each, offered, taken, is_top) for each in offered]
         always = all(any(gap.weight == Weight.ALL for gap in each) for each in results)
         return [gap if always else _at_most(gap, Weight.SOME) for each in results for gap in each]
 
-    def _in_any(self, one: Schema, taken: list[Schema], is_top: bool, *, is_sole: bool) -> list[Gap]:
+    def _in_any(self, one: Schema, offered: list[Schema], taken: list[Schema], is_top: bool) -> list[Gap]:
         if any(_is_anything(each) for each in taken):
             return []
         if (values := finite_values(one)) is not None:
@@ -120,9 +98,9 @@ class _Comparison:
         may_convert = any(_may_convert(one, each) for each in taken if each not in alike)
         if not alike:
             sample = NO_EXAMPLE if may_convert else self._unlike(one, taken)
-            return [Gap("type", _words([one]), _words(taken), Weight.SOME if may_convert else Weight.ALL, sample)]
+            return [Gap("type", in_words([one]), in_words(taken), Weight.SOME if may_convert else Weight.ALL, sample)]
         tried = [list(self._within(one, each, is_top)) for each in alike]
-        if not is_sole:
+        if len(offered) > 1 or len(taken) > 1:
             tried = [
                 _judged(found, one.get(CODE, []), each.get(CODE, [])) for found, each in zip(tried, alike, strict=True)
             ]
@@ -130,6 +108,13 @@ class _Comparison:
         best = min(
             range(len(alike)), key=lambda at: (weights[at], alike[at].get("title") != one.get("title"), len(tried[at]))
         )
+        is_one_more = "properties" in one and sum("properties" in each for each in offered) > len(alike)
+        if is_one_more and weights[best] > Weight.UNJUDGED and alike[best].get("title") != one.get("title"):
+            tried[best] = [
+                max(tried[best], key=lambda gap: gap.weight)._replace(
+                    kind="type", offered=in_words([one]), taken=in_words(taken), path=()
+                )
+            ]
         if may_convert or len(alike) > 1:
             return [
                 _at_most(gap, Weight.SOME if may_convert else Weight.ALL)._replace(example=NO_EXAMPLE)
@@ -143,9 +128,9 @@ class _Comparison:
             return []
         sure = [value for value in refused if not any(_may_take(each, value) for each in taken)]
         kind = "null" if refused == [None] else "values" if any(_fits_type(one, each) for each in taken) else "type"
-        offered = _words([one]) if kind == "type" else _listed(refused)
+        offered = in_words([one]) if kind == "type" else listed(refused)
         weight = Weight.ALL if len(sure) == len(values) else Weight.SOME
-        return [Gap(kind, offered, _words(taken), weight, sure[0] if sure else NO_EXAMPLE)]
+        return [Gap(kind, offered, in_words(taken), weight, sure[0] if sure else NO_EXAMPLE)]
 
     def _unlike(self, one: Schema, taken: list[Schema]) -> Any:
         """A value of its type that no lax reading makes into one of theirs."""
@@ -157,15 +142,17 @@ class _Comparison:
         kind = one["type"]
         if (values := finite_values(other)) is not None:
             samples = ["x", "y"] if kind == "string" else numbers_near(*(each for each in values if type(each) is int))
-            yield Gap("values", f"any {kind}", _listed(values), example=_first(samples, one, other))
+            yield Gap("values", f"any {kind}", listed(values), example=first_refused(samples, one, other))
             return
-        yield from _limits(one, other)
+        yield from limit_gaps(one, other)
         if kind in ("integer", "number") or other.get("format") == "decimal":
-            yield from _numbers(one, other)
+            yield from number_gaps(one, other)
         if kind in _LENGTHS:
             yield from self._lengths(one, other, *_LENGTHS[kind])
         if kind == "string":
-            yield from _text(one, other)
+            yield from text_gaps(one, other)
+            if "contentSchema" in other:
+                yield from self._contents(one, other)
         elif kind == "array":
             yield from self._items(one, other)
         elif kind == "object":
@@ -182,7 +169,14 @@ class _Comparison:
                     sample = example(one | {least: size}, self._offered)
                 elif sample is not NO_EXAMPLE and not admits(one, sample):
                     sample = NO_EXAMPLE
-                yield Gap("bound", _limit(name, one), _limit(name, other), example=sample)
+                yield Gap("bound", limit_in_words(name, one), limit_in_words(name, other), example=sample)
+
+    def _contents(self, one: Schema, other: Schema) -> Iterator[Gap]:
+        """Of a string that holds JSON."""
+        if "contentSchema" not in one:
+            yield Gap("type", "any string", "a string of JSON")
+        for gap in self.compare(one.get("contentSchema", other["contentSchema"]), other["contentSchema"]):
+            yield gap._replace(example=gap.example if gap.example is NO_EXAMPLE else json.dumps(gap.example))
 
     def _items(self, one: Schema, other: Schema) -> Iterator[Gap]:
         item = resolved(other.get("items"), self._taken)
@@ -192,6 +186,9 @@ class _Comparison:
             and (other.get("minItems") or not _is_plain(item, self._taken))
         ):
             yield Gap("bound", "a list", "a set")
+        places, others = one.get(PLACES, ()), other.get(PLACES, ())
+        if any(name in others and others.index(name) != at for at, name in enumerate(places)):
+            yield Gap("order", ", ".join(places), ", ".join(others))
         whole = example(one, self._offered)
         for at, (ours, theirs) in enumerate(zip_longest(one.get("prefixItems", ()), other.get("prefixItems", ()))):
             if at < min(one.get("maxItems", inf), other.get("maxItems", inf)):
@@ -213,8 +210,11 @@ class _Comparison:
                 by_path = any("." in alias for alias in theirs.get(name, {}).get(NAMES, ()))
                 may_come = anything or by_path or any(reads.get(each) == name for each in ours)
                 sample = NO_EXAMPLE if whole is NO_EXAMPLE or any(reads.get(each) == name for each in whole) else whole
+                kin = (each for each in ours if ours[each].get(FIELD, each) == theirs.get(name, {}).get(FIELD, name))
+                lost = next((alias for each in kin for alias in _names(each, ours) if alias not in reads), "")
                 yield Gap(
-                    "optional" if given else "missing",
+                    "optional" if given else "name" if lost else "missing",
+                    lost,
                     weight=Weight.SOME if may_come else Weight.ALL,
                     example=sample,
                     path=(name,),
@@ -242,6 +242,8 @@ class _Comparison:
                     )
                 elif isinstance(other.get("additionalProperties"), dict):
                     yield from self._inside(schema, other["additionalProperties"], name, put, is_always=is_always)
+                elif self._sides.is_open and not meant and (heir := _heir(schema, one, other)):
+                    yield Gap("replaced", name, heir, Weight.UNJUDGED, path=(name,))
         yield from self._other_fields(one, other, extra, whole)
 
     def _other_fields(self, one: Schema, other: Schema, extra: Any, whole: Any) -> Iterator[Gap]:
@@ -288,42 +290,6 @@ def _at_most(gap: Gap, weight: Weight) -> Gap:
     return gap._replace(weight=min(gap.weight, weight))
 
 
-def _limits(one: Schema, other: Schema) -> Iterator[Gap]:
-    for name, limit in other.get(LIMITS, {}).items():
-        own = one.get(LIMITS, {}).get(name)
-        if own != limit and not (name == "str_max_length" and own is not None and own < limit):
-            yield Gap("bound", f"no {name}" if own is None else f"{name} {own}", f"{name} {limit}")
-
-
-def _numbers(one: Schema, other: Schema) -> Iterator[Gap]:
-    (low, high), (lowest, highest) = bounds(one), bounds(other | {"type": one["type"]})
-    near = numbers_near(low[0], high[0], lowest[0], highest[0]) if one["type"] != "string" else []
-    sample = NO_EXAMPLE if LIMITS in one else _first(near, one, other)
-    if low < lowest:
-        yield Gap("bound", _edge("at least", "above", *low), _edge("at least", "above", *lowest), example=sample)
-    if (high[0], not high[1]) > (highest[0], not highest[1]):
-        yield Gap("bound", _edge("at most", "below", *high), _edge("at most", "below", *highest), example=sample)
-    step = one.get("multipleOf", 1 if one["type"] == "integer" else None)
-    if "multipleOf" in other and (step is None or step % other["multipleOf"]):
-        yield Gap("bound", _limit("multipleOf", one), _limit("multipleOf", other), example=sample)
-
-
-def _text(one: Schema, other: Schema) -> Iterator[Gap]:
-    sample = "x" if admits(one, "x") and not admits(other, "x") else NO_EXAMPLE
-    ours, theirs = one.get("format"), other.get("format")
-    if theirs not in (None, ours, "password", "binary", "path") and not (
-        theirs == "uuid" and str(ours).startswith("uuid")
-    ):
-        yield Gap("type", _words([one]), _words([other]), example=sample)
-    if other.get("pattern") not in (None, one.get("pattern")):
-        weight = Weight.UNJUDGED if "pattern" in one and sample is NO_EXAMPLE else Weight.SOME
-        yield Gap("bound", _limit("pattern", one), _limit("pattern", other), weight, sample)
-
-
-def _first(samples: list[Any], one: Schema, other: Schema) -> Any:
-    return next((each for each in samples if admits(one, each) and not admits(other, each)), NO_EXAMPLE)
-
-
 def _placing(whole: Any, place: Any) -> Callable[[Any], Any]:
     """Puts a part's example into that of the whole."""
 
@@ -333,6 +299,15 @@ def _placing(whole: Any, place: Any) -> Callable[[Any], Any]:
         return whole | {place: part} if isinstance(whole, dict) else [*whole[:place], part, *whole[place + 1 :]]
 
     return put
+
+
+def _heir(field: Schema, one: Schema, other: Schema) -> str | None:
+    """A new optional property of the type of one that is gone: perhaps its new name."""
+    new = {name: each for name, each in other.get("properties", {}).items() if name not in one["properties"]}
+    alike = (
+        name for name, each in new.items() if all(each.get(it) == field.get(it) for it in ("type", "anyOf", "$ref"))
+    )
+    return next((name for name in alike if name not in other.get("required", ())), None)
 
 
 def _names(field: str, properties: Schema) -> list[str]:
@@ -375,24 +350,3 @@ def _may_take(node: Schema, value: Any) -> bool:
     is_number = kind in ("boolean", "integer", "number") or (kind == "string" and any(map(str.isdigit, value[:1])))
     takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or node.get("format") in _TIMES
     return kind not in theirs and is_number and takes_numbers
-
-
-def _words(nodes: list[Schema]) -> str:
-    def word(node: Schema) -> str:
-        if "const" in node or "enum" in node:
-            return _listed(finite_values(node) or [])
-        return str(node.get("format") or ("properties" in node and node.get("title")) or node.get("type", "anything"))
-
-    return "/".join(dict.fromkeys(map(word, nodes)))
-
-
-def _listed(values: list[Any]) -> str:
-    return " or ".join(map(json.dumps, values[:8])) + " or more" * (len(values) > 8)
-
-
-def _limit(name: str, node: Schema) -> str:
-    return f"{name} {json.dumps(node[name])}" if name in node else f"no {name}"
-
-
-def _edge(closed: str, opened: str, limit: float, is_left_out: bool) -> str:
-    return "no bound" if abs(limit) == inf else f"{opened if is_left_out else closed} {limit:g}"

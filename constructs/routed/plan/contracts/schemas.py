@@ -8,9 +8,9 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_jsonable_python
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, SkipJsonSchema, WithJsonSchema
+from pydantic_core import SchemaValidator, to_jsonable_python
 
 from routed.plan.manifest import Schema
 from routed.registry.handlers import name_of
@@ -19,9 +19,12 @@ from routed.registry.layout import FieldPath
 Mode = Literal["validation", "serialization"]
 CODE, LIMITS, NAMES, FIELD, KEYS = "x-code", "x-limits", "x-also-named", "x-field", "x-keys"
 """The user's code that sees a value; limits with no keyword; a property's other names; its field; a dict's keys."""
+PLACES = "x-places"
+"""The fields of a named tuple, in order."""
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
-_LIMITS = ("strict", "tz_constraint", "now_op", "max_digits", "decimal_places", "allowed_schemes", "strip_whitespace")
-_CONFIG = ("strict", "str_min_length", "str_max_length", "str_strip_whitespace")
+_DIGITS = ("max_digits", "decimal_places")
+_LIMITS = ("strict", "tz_constraint", "now_op", "allowed_schemes", *_DIGITS)
+_ENCODINGS = {"utf8": "binary", "base64": "base64url", "hex": "hex"}
 _TEMPORAL = ("date", "time", "datetime", "timedelta")
 
 
@@ -38,10 +41,10 @@ class _Whole(GenerateJsonSchema):
         """A field with a default is always sent."""
         if self.mode == "serialization" and field["type"] != "typed-dict-field":
             return not field.get("serialization_exclude_if")
-        return super().field_is_required(field, total)
+        return super().field_is_required(field, total) or self._refuses_its_default(field["schema"])
 
     def generate_inner(self, schema: Any) -> Schema:
-        made = super().generate_inner(schema)
+        made = super().generate_inner(_undisguised(schema))
         if notes := dict(self._notes(schema)):
             # Under its reference, if this node is what made that.
             defined = self.get_schema_from_definitions(made["$ref"]) if "ref" in schema and "$ref" in made else None
@@ -57,6 +60,18 @@ class _Whole(GenerateJsonSchema):
         bounds |= {"multipleOf": float(schema["multiple_of"])} if "multiple_of" in schema else {}
         return {"type": ["number", "string"] if self.mode == "validation" else "string", "format": "decimal", **bounds}
 
+    def str_schema(self, schema: Any) -> Schema:
+        """Stripping can only refuse a text that must have something left."""
+        made = super().str_schema(schema)
+        strips = self.mode == "validation" and schema.get("strip_whitespace", self._config.str_strip_whitespace)
+        return made | (
+            {LIMITS: {"strip_whitespace": True}} if strips and made.keys() & {"minLength", "pattern"} else {}
+        )
+
+    def bytes_schema(self, schema: Any) -> Schema:
+        encoding = self._config.val_json_bytes if self.mode == "validation" else self._config.ser_json_bytes
+        return super().bytes_schema(schema) | {"format": _ENCODINGS[encoding]}
+
     def dict_schema(self, schema: Any) -> Schema:
         keys = self.generate_inner(schema["keys_schema"]) if "keys_schema" in schema else {}
         made: Schema = {
@@ -69,21 +84,34 @@ class _Whole(GenerateJsonSchema):
     def _notes(self, schema: Any) -> Iterator[tuple[str, Any]]:
         if code := [note for role, function in self._code(schema) if (note := _note(role, function))]:
             yield CODE, code
-        if self.mode == "serialization":
-            return
-        config = schema.get("config", {})
-        limits = {
-            name: schema[name]
-            for name in _LIMITS
-            if schema.get(name) not in (None, False) or type(schema.get(name)) is int
-        }
-        limits |= {name: schema[name] for name in _BOUNDS if name in schema and schema["type"] in _TEMPORAL}
-        limits |= {name: config[name] for name in _CONFIG if config.get(name)}
-        if limits:
+        if limits := self._limits(schema):
             yield LIMITS, to_jsonable_python(limits)
-        if alias := schema.get("validation_alias"):
+        if names := getattr(schema.get("cls") or schema.get("function"), "_fields", None):
+            yield PLACES, list(names)
+        if self.mode == "validation" and (alias := schema.get("validation_alias")):
             paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
             yield NAMES, [".".join(map(str, each)) for each in paths]
+
+    def _limits(self, schema: Any) -> dict[str, Any]:
+        names = [*_LIMITS, *(_BOUNDS if schema.get("type") in _TEMPORAL else ())]
+        given = {name: schema.get(name) for name in (names if self.mode == "validation" else _DIGITS)}
+        if self.mode == "validation" and schema.get("config", {}).get("strict"):
+            given["strict"] = True
+        if None not in (digits := [given[name] for name in _DIGITS]):
+            given["whole_digits"] = digits[0] - digits[1]
+        return {name: each for name, each in given.items() if each is not None and each is not False}
+
+    def _refuses_its_default(self, schema: Any) -> bool:
+        if (
+            self.mode == "validation"
+            and "default" in schema
+            and schema.get("validate_default", self._config.validate_default)
+        ):
+            try:
+                SchemaValidator(schema["schema"]).validate_python(schema["default"])
+            except Exception as error:  # Any other means that the field cannot be judged alone.
+                return isinstance(error, ValidationError)
+        return False
 
     def _code(self, schema: Any) -> Iterator[tuple[str, Any]]:
         """Each with its role: "converts" if it may accept or give what the types do not say, else "checks"."""
@@ -92,6 +120,8 @@ class _Whole(GenerateJsonSchema):
             return
         if str(schema.get("type")).startswith("function-"):
             yield "checks" if schema["type"] == "function-after" else "converts", schema["function"]["function"]
+        if schema.get("type") == "enum" and schema["cls"]._missing_.__module__ != "enum":
+            yield "converts", schema["cls"]._missing_
         if schema.get("custom_init"):
             yield "converts", schema["cls"].__init__
         if schema.get("post_init"):
@@ -131,6 +161,14 @@ def within(path: FieldPath, schema: Schema) -> Schema:
     for name in reversed(path):
         inner = {"type": "object", "properties": {name: inner}, "required": [name]}
     return inner | ({"$defs": schema["$defs"]} if "$defs" in schema else {})
+
+
+def _undisguised(schema: Any) -> Any:
+    """Without the annotations that hide a type from a schema, or give it another: validation goes on regardless."""
+    hooks = (metadata := schema.get("metadata") or {}).get(name := "pydantic_js_annotation_functions", ())
+    disguises = (SkipJsonSchema,) if schema.get("type") == "function-plain" else (SkipJsonSchema, WithJsonSchema)
+    kept = [each for each in hooks if not isinstance(getattr(each, "__self__", None), disguises)]
+    return schema if len(kept) == len(hooks) else schema | {"metadata": metadata | {name: kept}}
 
 
 def _note(role: str, function: Any) -> dict[str, str] | None:

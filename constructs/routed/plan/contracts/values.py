@@ -1,11 +1,12 @@
 """Reads one schema: its alternatives, whether it takes a value, and a value that it takes."""
 
+import json
 import re
 from contextlib import suppress
 from math import ceil, floor, inf
 from typing import Any
 
-from routed.plan.contracts.schemas import KEYS, LIMITS
+from routed.plan.contracts.schemas import CODE, KEYS, LIMITS
 from routed.plan.manifest import Schema
 
 NO_EXAMPLE: Any = object()
@@ -42,7 +43,7 @@ def resolved(node: Any, root: Schema) -> Schema:
     return (
         target
         | beside
-        | {name: target[name] + each for name, each in beside.items() if name == "x-code" and name in target}
+        | {name: target[name] + each for name, each in beside.items() if name == CODE and name in target}
     )
 
 
@@ -58,9 +59,7 @@ def choices(node: Schema, root: Schema) -> list[Schema]:
             else each
             for each in found
         ]
-        beside = {
-            name: each for name, each in node.items() if name not in ("anyOf", "oneOf", "discriminator", "x-code")
-        }
+        beside = {name: each for name, each in node.items() if name not in ("anyOf", "oneOf", "discriminator", CODE)}
         return [beside | each for each in found]
     return [node | {"type": each} for each in node["type"]] if isinstance(node.get("type"), list) else [node]
 
@@ -106,7 +105,9 @@ def admits(node: Schema, value: Any) -> bool:
 
 def example(node: Schema, root: Schema, depth: int = 0) -> Any:
     """The least that it takes, or NO_EXAMPLE."""
-    made = (_example(each, root, depth) for each in choices(resolved(node, root), root) if depth < _DEEPEST_EXAMPLE)
+    if CODE in (node := resolved(node, root)) or depth >= _DEEPEST_EXAMPLE:
+        return NO_EXAMPLE
+    made = (_example(each, root, depth) for each in choices(node, root) if CODE not in each)
     return next((each for each in made if each is not NO_EXAMPLE), NO_EXAMPLE)
 
 
@@ -124,6 +125,9 @@ def _example(node: Schema, root: Schema, depth: int) -> Any:
     if kind in ("integer", "number"):
         near = numbers_near(*(limit for limit, _ in bounds(node)), node.get("multipleOf", 0))
         return next((each for each in near if admits(node, each)), NO_EXAMPLE)
+    if "contentSchema" in node:
+        inner = example(node["contentSchema"], root, depth + 1)
+        return inner if inner is NO_EXAMPLE else json.dumps(inner)
     if kind == "string" and "format" in node:
         return _FORMATS.get(node["format"], NO_EXAMPLE) if bounds(node) == bounds({}) else NO_EXAMPLE
     if kind == "string":

@@ -1,16 +1,18 @@
 """Says what a gap between two schemas means, for each of the three things that it can be between."""
 
-from routed.plan.contracts.comparison import Gap, Sides, Weight, gaps
+from routed.plan.contracts.comparison import Sides, gaps
+from routed.plan.contracts.gap import Gap, Weight
 from routed.plan.manifest import Schema
 from routed.registry.layout import KEY, FieldPath
 
 _NEW_KEY = "Or put the new model under a new key, and keep this route until nothing comes for it."
-_UNJUDGED = {
+UNJUDGED = {
     "code": "{subject} passes through {offered}, which is new, changed or gone. Its code cannot be judged.",
+    "replaced": '{subject} is gone, and "{taken}" is new. If that is its new name, its value is lost: accept both.',
     "size": "{subject} is too large to judge.",
 }
 _BETWEEN_FUNCTIONS = {
-    "missing": "the required field {subject} is not sent",
+    **dict.fromkeys(("missing", "name"), "the required field {subject} is not sent"),
     "renamed": '{subject} is sent but is read as "{taken}", so its value would be lost',
     "forbidden": "{subject} is sent, but extra fields are forbidden",
     "": "{subject} is sent as {offered} but must be {taken}",
@@ -20,6 +22,8 @@ _OF_A_CONSUMER = {
         "{subject} is new and required. Give it a default; for a renamed field, accept both names with AliasChoices. "
         + _NEW_KEY
     ),
+    "name": '{subject} is no longer read from "{offered}". Accept both names with AliasChoices.',
+    "order": "{subject} was read as ({offered}), and is now read as ({taken}). Keep the order.",
     "optional": f"{{subject}} had a default, and is now required. Keep the default. {_NEW_KEY}",
     "renamed": '{subject} is now read as "{taken}", so its value would be lost. Accept both with AliasChoices.',
     "forbidden": "{subject} is gone, and extra fields are forbidden. Keep it, with a default.",
@@ -31,7 +35,8 @@ _OF_A_CONSUMER = {
 }
 _READERS_FIRST = "Change every reader first, or send it under a new key or path."
 _OF_A_PUBLISHER = {
-    "missing": "{subject} is no longer sent. Keep sending it, beside any new name.",
+    **dict.fromkeys(("missing", "name"), "{subject} is no longer sent. Keep sending it, beside any new name."),
+    "order": "{subject} was sent as ({taken}), and is now sent as ({offered}). Keep the order.",
     "optional": "{subject} is no longer always sent. Keep sending it.",
     "renamed": '"{taken}" is now sent as {subject}. Send both.',
     "forbidden": f"{{subject}} is new, and the contract forbids extra fields. {_READERS_FIRST}",
@@ -50,7 +55,7 @@ def mismatches(sent: Schema, wanted: Schema, riders: FieldPath = (), key: FieldP
 
 def change(gap: Gap, *, is_received: bool) -> str:
     """With the safe way."""
-    return _filled(_UNJUDGED if gap.kind in _UNJUDGED else _OF_A_CONSUMER if is_received else _OF_A_PUBLISHER, gap)
+    return _filled(UNJUDGED if gap.kind in UNJUDGED else _OF_A_CONSUMER if is_received else _OF_A_PUBLISHER, gap)
 
 
 def _filled(sentences: dict[str, str], gap: Gap) -> str:

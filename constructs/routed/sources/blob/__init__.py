@@ -48,6 +48,9 @@ class Blob(Buffered):
     def slot(self, key: str | None) -> Hashable:
         return self.prefix, self.suffix, key
 
+    def covers(self, before: "Blob") -> bool:
+        return before.prefix.startswith(self.prefix) and before.suffix.endswith(self.suffix)
+
     def matches(self, object_key: str) -> bool:
         return object_key.startswith(self.prefix) and object_key.endswith(self.suffix)
 

@@ -29,6 +29,7 @@ ROUTE_QUOTA = "routed:http-route-quota"
 _USUAL_ROUTE_QUOTA = 300
 _LOGGED = ("requestId", "requestTime", "routeKey", "status", "responseLatency", "identity.sourceIp")
 _LOGGED_ERRORS = ("error.message", "authorizer.error", "integrationErrorMessage")
+_CORS_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "*")
 _CORS = ("allow_credentials", "allow_headers", "allow_methods", "allow_origins", "expose_headers", "max_age")
 _IAM = gateway.HttpRouteAuthorizerConfig(authorization_type="AWS_IAM")
 
@@ -191,10 +192,14 @@ def _cors_settings(given: Any, prefix: str) -> dict[str, Any]:
         raise SynthError(f'{prefix} is {given!r}. Give options, such as {{"allow_origins": ["https://example.com"]}}.')
     if unknown := [name for name in given if name not in _CORS]:
         raise SynthError(f'{prefix} has no option "{unknown[0]}".{nearest(unknown[0], _CORS)}')
-    settings = {name: [each] if isinstance(each := given.get(name), str) else each for name in _CORS}
-    methods = settings["allow_methods"] or ("GET", "POST", "PUT", "PATCH", "DELETE")
+    age = given.get("max_age")
+    if not isinstance(age, Duration | int | None) or not isinstance(given.get("allow_credentials"), bool | None):
+        raise SynthError(f"{prefix} takes a Duration or whole seconds for max_age, and a bool for allow_credentials.")
+    settings: dict[str, Any] = {name: [each] if isinstance(each := given.get(name), str) else each for name in _CORS}
+    methods = settings["allow_methods"] or _CORS_METHODS[:5]
     settings["allow_methods"] = [getattr(each, "name", each).upper().replace("ANY", "*") for each in methods]
-    age = settings["max_age"]
+    if unknown := [each for each in settings["allow_methods"] if each not in _CORS_METHODS]:
+        raise SynthError(f'{prefix} has no method "{unknown[0]}".{nearest(unknown[0], _CORS_METHODS)}')
     return settings | {"max_age": age.to_seconds() if isinstance(age, Duration) else age}
 
 

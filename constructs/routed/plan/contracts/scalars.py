@@ -1,0 +1,66 @@
+"""The gaps between two schemas of one plain type."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import Any
+
+from routed.plan.contracts.gap import Gap, Weight, in_words, limit_in_words
+from routed.plan.contracts.schemas import LIMITS
+from routed.plan.contracts.values import NO_EXAMPLE, admits, bounds, numbers_near
+from routed.plan.manifest import Schema
+
+_DIGITS = {"max_digits": "digits", "decimal_places": "decimal places", "whole_digits": "digits before the point"}
+_RULES = {
+    "strict": ("lax", "strict"),
+    "strip_whitespace": ("the text as it is", "the stripped text"),
+    "tz_constraint": ("any time", "{} times"),
+    "now_op": ("any time", "the {}"),
+    "allowed_schemes": ("any scheme", "the schemes {}"),
+    "gt": ("no bound", "after {}"),
+    "ge": ("no bound", "at least {}"),
+    "lt": ("no bound", "before {}"),
+    "le": ("no bound", "at most {}"),
+} | {name: ("no bound", f"at most {{}} {unit}") for name, unit in _DIGITS.items()}
+"""Each limit in words: without it, and with it."""
+
+
+def limit_gaps(one: Schema, other: Schema) -> Iterator[Gap]:
+    ours, said_digits = one.get(LIMITS, {}), False
+    for name, limit in other.get(LIMITS, {}).items():
+        own, (without, within) = ours.get(name), _RULES[name]
+        is_kept = ours.get(name, ours.get("max_digits", inf)) <= limit if name in _DIGITS else own == limit
+        if not is_kept and not (name == "whole_digits" and said_digits):
+            said_digits |= name in _DIGITS
+            yield Gap("bound", without if own is None else within.format(own), within.format(limit))
+
+
+def number_gaps(one: Schema, other: Schema) -> Iterator[Gap]:
+    (low, high), (lowest, highest) = bounds(one), bounds(other | {"type": one["type"]})
+    near = numbers_near(low[0], high[0], lowest[0], highest[0]) if one["type"] != "string" else []
+    sample = NO_EXAMPLE if LIMITS in one else first_refused(near, one, other)
+    if low < lowest:
+        yield Gap("bound", _edge("at least", "above", *low), _edge("at least", "above", *lowest), example=sample)
+    if (high[0], not high[1]) > (highest[0], not highest[1]):
+        yield Gap("bound", _edge("at most", "below", *high), _edge("at most", "below", *highest), example=sample)
+    step = one.get("multipleOf", 1 if one["type"] == "integer" else None)
+    if "multipleOf" in other and (step is None or step % other["multipleOf"]):
+        yield Gap("bound", limit_in_words("multipleOf", one), limit_in_words("multipleOf", other), example=sample)
+
+
+def text_gaps(one: Schema, other: Schema) -> Iterator[Gap]:
+    sample = "x" if admits(one, "x") and not admits(other, "x") else NO_EXAMPLE
+    ours, theirs = one.get("format"), other.get("format")
+    takes_any_text = theirs in (None, "password", "path") or (theirs == "binary" and ours not in ("base64url", "hex"))
+    if not (takes_any_text or theirs == ours or (theirs == "uuid" and str(ours).startswith("uuid"))):
+        yield Gap("type", in_words([one]), in_words([other]), example=sample)
+    if other.get("pattern") not in (None, one.get("pattern")):
+        weight = Weight.UNJUDGED if "pattern" in one and sample is NO_EXAMPLE else Weight.SOME
+        yield Gap("bound", limit_in_words("pattern", one), limit_in_words("pattern", other), weight, sample)
+
+
+def first_refused(samples: list[Any], one: Schema, other: Schema) -> Any:
+    return next((each for each in samples if admits(one, each) and not admits(other, each)), NO_EXAMPLE)
+
+
+def _edge(closed: str, opened: str, limit: float, is_left_out: bool) -> str:
+    return "no bound" if abs(limit) == inf else f"{opened if is_left_out else closed} {limit:g}"
