@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-SECTIONS = ("records", "http", "waiting", "aws_calls", "harness", "storm", "cold_start", "synth", "commands")
+SECTIONS = ("records", "http", "waiting", "aws_calls", "harness", "storm", "cold_start", "synth", "commands", "worker")
 
 packages = ", ".join(f"{name} {version(name)}" for name in ("pydantic", "aws-lambda-powertools", "aws-cdk-lib"))
 print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores; {packages}")

@@ -5,6 +5,7 @@ from math import inf
 from unittest.mock import patch
 
 import pytest
+from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_sns as sns
 
@@ -124,6 +125,24 @@ def archive_hops(policies):
         yield from (
             (role, action, queue, WRITE) for action in (*POLLING["AWS::SQS::Queue"], "sqs:ChangeMessageVisibility")
         )
+
+
+def test_a_worker_may_do_all_that_the_function_does(calls):
+    stack = build(
+        snapshot_app(), encryption_key=lambda stack: stack.node.try_find_child("Key") or kms.Key(stack, "Key")
+    )
+    role = iam.Role(stack, "Worker", assumed_by=iam.ServicePrincipal("ecs-tasks.amazonaws.com"))
+    stack.node.find_child("Hub").grant_work(role)
+    policies = Policies(snapshot_template(stack))
+    [worker] = [each for each in policies.of_type("IAM::Role") if each.startswith("Worker")]
+    [queue] = [each for each in policies.of_type("SQS::Queue") if "Queuejobs" in each and "Dead" not in each]
+    [function] = [each for each in policies.of_type("Lambda::Function") if each.startswith("HubFunction")]
+    hops = [hop[1:] for hop in runtime_hops(policies, calls) if hop[0].startswith("Hub")]
+    hops += [(each, queue, WRITE) for each in (*POLLING["AWS::SQS::Queue"], "sqs:SendMessage")]
+    assert [
+        hop for hop in [*hops, ("lambda:GetFunctionConfiguration", function)] if not policies.allow(worker, *hop)
+    ] == []
+    assert not policies.allow(worker, "lambda:InvokeFunction", function)
 
 
 def test_every_hop_is_allowed(policies, calls):

@@ -31,6 +31,7 @@ COMMANDS = [
     "contract write",
     "contract check",
     "dev",
+    "work",
     "send",
     "fire",
     "status",

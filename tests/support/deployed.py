@@ -17,11 +17,11 @@ from tests.support.projects import EVERYTHING, ROOT
 ROUTED = str(Path(sys.executable).with_name("routed"))
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=120, pause=0.25):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.25)
+        time.sleep(pause)
     return result
 
 
@@ -53,8 +53,10 @@ class Deployed:
         lines = (line.split(" ", 1) for line in (self.root.parent / "journal").read_text().splitlines())
         return [what for name, what in lines if name == source and what.startswith(prefix)]
 
-    def send(self, source, *bodies, key="Job", group=None):
-        attributes = {"event_type": {"DataType": "String", "StringValue": key}}
+    def send(self, source, *bodies, key="Job", group=None, **more):
+        attributes = {
+            name: {"DataType": "String", "StringValue": each} for name, each in (more | {"event_type": key}).items()
+        }
         for start in range(0, len(bodies), 10):
             entries = [
                 {

@@ -202,12 +202,16 @@ class Message(Delivery):
 current: ContextVar[Lane | None] = ContextVar("routed", default=None)
 running: set[Invocation] = set()
 """For those who have no context to go by: the watchdog, and threads that a handler starts."""
+is_host: ContextVar[bool] = ContextVar("routed_host", default=False)
+"""In a worker's own threads, which no handler has started."""
 
 
 def possible_lanes() -> list[Lane]:
     """The lane that the calling code works for; or, where its context does not say, one of each invocation."""
     lane = current.get()
-    return [lane] if lane and lane.invocation in running else [each.lanes[0] for each in tuple(running)]
+    if lane and lane.invocation in running:
+        return [lane]
+    return [] if is_host.get() else [each.lanes[0] for each in tuple(running)]
 
 
 def publish(publisher: Publisher[Any], payloads: Sequence[Any], sending: Sending) -> None:

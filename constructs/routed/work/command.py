@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from routed.registry.errors import RegistryError
+from routed.runtime.context import is_host
 from routed.runtime.tracebacks import log_thread_failure
 from routed.sources.defaults import registries_of
 from routed.work.broker import Settings, WorkError, broker_class
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str], find_code: FindCode = lambda stack, function:
     path = [entry] if entry else find_code(given.stack, function)
     sys.path[:] = [*map(str, path), *sys.path, *([str(entry.parent)] if entry else ())]
     log_as_json()
+    is_host.set(True)
     threading.excepthook = log_thread_failure
     try:
         settings = Settings(given.provider, function, given.stack, given.lease)

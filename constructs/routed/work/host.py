@@ -1,27 +1,21 @@
-"""Polls a broker's feeds, and runs their batches through the dispatcher, as Lambda would."""
+"""The worker's threads: for each source one that polls and one that renews leases, and those that run batches."""
 
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from routed.registry.event_registry import EventRegistry
-from routed.runtime.aws.client import Aws, error_code
-from routed.runtime.aws.sending import random_id
+from routed.runtime.aws.client import error_code
 from routed.runtime.aws.sqs import group_of
-from routed.runtime.context import Invocation
-from routed.runtime.dispatcher import Dispatcher
-from routed.runtime.provider import Provider
+from routed.runtime.context import is_host
 from routed.runtime.report.logs import log
-from routed.runtime.route.decoding import parse
-from routed.runtime.route.services import at_once
-from routed.runtime.settle.attempts import as_final, back_off, jitter
+from routed.runtime.settle.attempts import jitter
 from routed.runtime.tracebacks import log_background_failure
 from routed.work.broker import Broker, Settings
-from routed.work.leases import LeasedInbox, Leases
+from routed.work.leases import Leases
+from routed.work.runner import Runner, deliveries
 from routed.work.turns import BRISK_SECONDS, Job, Turns
 
 POLL_SECONDS, LONGEST_PAUSE = 5, 10
@@ -29,41 +23,6 @@ PATIENCE_SECONDS = 5
 """For which a fetched batch waits for a runner, before other workers may have it."""
 SUSPECT_PAST_ATTEMPTS = 12
 """Deliveries beyond `max_attempts`. Failures that were seen take fewer, even with an hour of `retry_for`."""
-CALL_RETRY_SECONDS = 60
-
-
-class Context:
-    """In the place of Lambda's. Its time never runs out."""
-
-    function_version, memory_limit_in_mb = "$LATEST", 0
-    invoked_function_arn = log_group_name = log_stream_name = ""
-
-    def __init__(self, function_name: str, turns: Turns) -> None:
-        self.function_name, self.aws_request_id, self._turns = function_name, random_id(), turns
-
-    def get_remaining_time_in_millis(self) -> int:
-        return 900_000
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._turns.is_stopping
-
-
-class _NoLambda(Aws):
-    def watch(self, invocation: Invocation) -> None:
-        """Nothing times out."""
-
-    def record(self, invocation: Invocation) -> None:
-        """Nothing would make metrics of its lines."""
-
-
-@dataclass
-class _Run:
-    job: Job
-    invocations: list[Invocation] = field(default_factory=list)
-
-
-_run: ContextVar[_Run] = ContextVar("routed_run")
 
 
 class Host:
@@ -78,14 +37,13 @@ class Host:
         notes_folder: Path | None = None,
     ) -> None:
         self._broker, self._settings, self._concurrency = broker, settings, concurrency
-        feeds, aws = broker.open(registries, only), _NoLambda(notes_folder)
-        self._leases = {name: Leases(name, feed, aws.notes(name)) for name, feed in feeds.items()}
-        self._dispatcher = Dispatcher(
-            *registries, report_batch_item_failures=True, wiring=broker.wiring, aws=aws, provider_for=self._provider
-        )
-        self._wires = self._dispatcher.wires
-        limits = {name: getattr(self._wires[name].source, "max_concurrency", None) or concurrency for name in feeds}
-        self._turns, self._stopped = Turns(concurrency, limits), threading.Event()
+        feeds = broker.open(registries, only)
+        self._turns, self._stopped = Turns(concurrency), threading.Event()
+        self._runner = Runner(registries, broker, settings.function, self._turns, notes_folder)
+        self._wires = self._runner.wires
+        self._leases = {name: Leases(name, feed, self._runner.notes(name)) for name, feed in feeds.items()}
+        for name in feeds:
+            self._turns.limits[name] = getattr(self._wires[name].source, "max_concurrency", None) or concurrency
         self._brisk = dict.fromkeys(feeds, 1)
         """By source: how many of its messages have lately taken BRISK_SECONDS."""
         self._crashed = False
@@ -104,11 +62,10 @@ class Host:
         ended.set()
         for thread in keepers:
             thread.join()
-        if error := at_once(self._dispatcher.services.process.close(None, on_loop=False)):
-            log_background_failure(error)
+        ended_well = self._runner.close()
         self._broker.close()
         log.info("Stopped.")
-        return not (self._crashed or error)
+        return ended_well and not self._crashed
 
     def stop(self) -> None:
         self._turns.stop()
@@ -116,6 +73,7 @@ class Host:
 
     def _start(self, loop: Callable[..., None], *arguments: Any) -> threading.Thread:
         def guarded() -> None:
+            is_host.set(True)
             try:
                 loop(*arguments)
             except BaseException as error:  # A worker that has lost a thread must not look healthy.
@@ -166,69 +124,23 @@ class Host:
         limit = getattr(wire.source, "max_attempts", 0) + SUSPECT_PAST_ATTEMPTS
         again = (each for each in records if each["attributes"]["ApproximateReceiveCount"] != "1")
         suspect = next(
-            (it for it in again if leases.notes.get(it["messageId"]).running or _deliveries(it) > limit), None
+            (it for it in again if leases.notes.get(it["messageId"]).running or deliveries(it) > limit), None
         )
         if suspect is None:
             return Job(leases.name, records)
         group = group_of if wire.source.ordered else lambda record: record["messageId"]
         kept = [each for each in records if group(each) == group(suspect)]
         others = (each for each in records if group(each) != group(suspect))
-        delays = [(each, self._settings.lease * jitter(str(group(each)), _deliveries(suspect))) for each in others]
+        delays = [(each, self._settings.lease * jitter(str(group(each)), deliveries(suspect))) for each in others]
         leases.put_back(delays, have_run=False)
         return Job(leases.name, kept, is_suspect=True)
 
     def _work(self) -> None:
         while job := self._turns.take():
-            leases = self._leases[job.source]
-            _run.set(run := _Run(job))
-            (self._answer_call if self._wires[job.source].source.settles == "reply" else self._answer_batch)(
-                run, leases
-            )
-            leases.let_go(job.records)
+            self._runner.run(job, self._leases[job.source])
             each = (time.monotonic() - job.began) / len(job.records)
             lanes = getattr(self._wires[job.source].source, "concurrency", 1)
             self._brisk[job.source] = max(
                 min(int(BRISK_SECONDS / max(each, 1e-6)), 4 * self._brisk[job.source], 10_000), lanes
             )
             self._turns.end(job)
-
-    def _answer_batch(self, run: _Run, leases: Leases) -> None:
-        records = run.job.records
-        try:
-            response = self._dispatcher({"Records": list(records)}, Context(self._settings.function, self._turns))
-        except Exception as error:  # Of a decorator.
-            log_background_failure(error)
-            leases.put_back([(each, back_off(each["messageId"], _deliveries(each))) for each in records], have_run=True)
-        else:
-            unsettled = {each["itemIdentifier"] for each in response["batchItemFailures"]}
-            leases.acknowledge(
-                [each for each in records if each["messageId"] not in unsettled] if unsettled else records
-            )
-
-    def _answer_call(self, run: _Run, leases: Leases) -> None:
-        """For a source that on Lambda is an asynchronous invocation, with Lambda's retries."""
-        [record], source = run.job.records, self._wires[run.job.source].source
-        try:
-            self._dispatcher(parse(record["body"]), Context(self._settings.function, self._turns))
-        except Exception as error:
-            failures = [
-                as_final(it._replace(id=record["messageId"], record=record))
-                for each in run.invocations
-                for it in each.failures
-            ]
-            if not failures:
-                log_background_failure(error)
-            is_last = _deliveries(record) >= source.values()["max_attempts"]
-            if not (is_last and leases.trying("store a dead letter", leases.feed.dead_letter, failures[-1:])):
-                return leases.put_back([(record, CALL_RETRY_SECONDS * min(_deliveries(record), 10))], have_run=True)
-        return leases.acknowledge([record])
-
-    def _provider(self, invocation: Invocation) -> Provider:
-        (run := _run.get()).invocations.append(invocation)
-        invocation.inbox = LeasedInbox(self._leases[run.job.source], invocation, lambda: self._turns.is_stopping)
-        invocation.is_alone = run.job.is_suspect
-        return self._broker.provider(invocation)
-
-
-def _deliveries(record: Any) -> int:
-    return int(record["attributes"]["ApproximateReceiveCount"])

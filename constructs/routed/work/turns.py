@@ -20,9 +20,10 @@ class Job:
 
 
 class Turns:
-    def __init__(self, runners: int, limits: dict[str, int]) -> None:
-        """`limits` has the most jobs at once of each source."""
-        self._runners, self._limits = runners, limits
+    def __init__(self, runners: int) -> None:
+        self._runners = runners
+        self.limits: dict[str, int] = {}
+        """The most jobs at once of each source."""
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
         self._changed = threading.Condition()
@@ -71,11 +72,11 @@ class Turns:
         if any(each.is_suspect for each in (*self._running, *self._waiting)):
             return False
         own = [each for each in self._running if each.source == source]
-        in_the_way = own if len(own) >= self._limits[source] else self._running * (len(self._running) >= self._runners)
+        in_the_way = own if len(own) >= self.limits[source] else self._running * (len(self._running) >= self._runners)
         return not in_the_way or any(time.monotonic() - each.began < BRISK_SECONDS for each in in_the_way)
 
     def _next(self) -> Job | None:
         if suspects := [each for each in (*self._running, *self._waiting) if each.is_suspect]:
             return None if self._running else suspects[0]
         counts = Counter(each.source for each in self._running)
-        return next((each for each in self._waiting if counts[each.source] < self._limits[each.source]), None)
+        return next((each for each in self._waiting if counts[each.source] < self.limits[each.source]), None)

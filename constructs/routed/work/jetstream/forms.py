@@ -96,7 +96,7 @@ def attributes_in(headers: Mapping[str, str]) -> dict[str, Any]:
 
 
 def json_in(headers: Mapping[str, str], name: str) -> Any:
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, ValueError, RecursionError):
         return json.loads(headers[name])
     return None
 

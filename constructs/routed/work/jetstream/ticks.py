@@ -12,6 +12,7 @@ from nats.js.errors import NotFoundError
 from pydantic_core import to_jsonable_python
 
 from routed.runtime.aws.client import error_code
+from routed.runtime.context import is_host
 from routed.runtime.report.logs import log
 from routed.sources.schedule import Schedule
 from routed.sources.schedule.expressions import period_of, runs
@@ -31,6 +32,7 @@ class Ticker:
         threading.Thread(target=self._run, args=(datetime.now(UTC),), name="routed-ticker", daemon=True).start()
 
     def _run(self, started: datetime) -> None:
+        is_host.set(True)
         seconds = 0.0
         while not self.stopped.wait(seconds):
             try:

@@ -1,0 +1,112 @@
+"""Messages a second from a backlog on JetStream, each acknowledged once its handler has returned"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from bench.nats_server import PROGRAM, NatsServer
+from bench.work import body, in_turn
+from routed.work.jetstream.connection import Connection, Outgoing
+from routed.work.jetstream.forms import Place
+
+PLACE = Place("queue", "orders", "orders", False)
+COUNTING = """
+import os, time
+from pydantic import BaseModel
+class Line(BaseModel):
+    sku: str
+    quantity: int
+    price: float
+class Order(BaseModel):
+    order_id: str
+    customer: str
+    currency: str
+    lines: list[Line]
+seen, first, total, url = 0, 0, int(os.environ["TOTAL"]), os.environ["ROUTED_PROVIDER"]
+def count():
+    global seen, first
+    seen, first = seen + 1, first or time.perf_counter()
+    if seen == total:
+        peak = [line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line]
+        print("RESULT", total / (time.perf_counter() - first), *peak, flush=True)
+        os._exit(0)
+"""
+OURS = """
+from routed import EventRegistry, Queue
+event_registry = EventRegistry()
+@event_registry.on(Queue("orders"), "Order")
+{} handle(order: Order) -> None:
+    count()
+"""
+FASTSTREAM = """
+import asyncio
+from faststream import AckPolicy, FastStream
+from faststream.nats import JStream, NatsBroker, PullSub
+broker = NatsBroker(url, logger=None)
+@broker.subscriber("{0.subject}", stream=JStream("{0.stream}", declare=False), ack_policy=AckPolicy.NACK_ON_ERROR, {1})
+async def handle(order: Order) -> None:
+    count()
+asyncio.run(FastStream(broker, logger=None).run())
+"""
+BARE = """
+import asyncio, nats
+async def main():
+    pulled = await (await nats.connect(url)).jetstream().pull_subscribe("{0.subject}", "bare")
+    while True:
+        for message in await pulled.fetch(256):
+            Order.model_validate_json(message.data)
+            count()
+            await message.ack()
+asyncio.run(main())
+"""
+RIVALS = {
+    "FastStream, pulling": FASTSTREAM.format(PLACE, 'durable="fast", pull_sub=PullSub(batch_size=256)'),
+    "FastStream, pushed": FASTSTREAM.format(PLACE, 'durable="fast"'),
+    "nats-py alone": BARE.format(PLACE),
+    "routed": OURS.format("def"),
+    "routed, async": OURS.format("async def"),
+}
+
+
+def drained(code: str, total: int, lines: int = 3) -> tuple[float, float]:
+    """The rate, and the peak of memory in MB. Each run has a new server."""
+    with tempfile.TemporaryDirectory() as folder:
+        (server := NatsServer(Path(folder, "nats"))).start()
+        try:
+            with closing(Connection(server.url, is_patient=False)) as connection:
+                connection.wait(connection.ensure_stream(PLACE.stream, PLACE.subject, PLACE.retention))
+                headers = {"event_type": "Order", "content-type": "application/json"}
+                bodies = [body(number, lines=lines).encode() for number in range(100)]
+                errors = connection.publish([Outgoing(PLACE.subject, bodies[n % 100], headers) for n in range(total)])
+                assert not any(errors)
+            Path(folder, "registry.py").write_text(COUNTING + code)
+            command = ["-m", "routed.work", folder] if "event_registry" in code else [f"{folder}/registry.py"]
+            environment = {**os.environ, "TOTAL": str(total), "ROUTED_PROVIDER": server.url, "TMPDIR": folder}
+            output = subprocess.check_output(
+                [sys.executable, "-Wignore", *command], env=environment, text=True, timeout=300
+            )
+        finally:
+            server.kill()
+    rate, kilobytes = output.rpartition("RESULT")[2].split()
+    return float(rate), int(kilobytes) / 1024
+
+
+def rate(code: str, total: int, lines: int) -> float:
+    return drained(code, total, lines)[0]
+
+
+def run() -> None:
+    if not PROGRAM or sys.platform != "linux":
+        print("  Skipped: it needs nats-server, and Linux for the figures of memory.")
+        return
+    for total, lines in ((20_000, 3), (5_000, 90)):
+        rates = in_turn({name: partial(rate, code, total, lines) for name, code in RIVALS.items()}, 3)
+        best = max(each for name, each in rates.items() if name.startswith("FastStream"))
+        said = "; ".join(f"{name} {each:,.0f} ({each / best:.2f}x)" for name, each in rates.items())
+        print(f"  {len(body(0, lines=lines)):,} B: {said}", flush=True)
+    peaks = (f"{total:,} waiting {drained(RIVALS['routed'], total)[1]:.1f} MB" for total in (2_000, 20_000, 200_000))
+    print(f"  Peak memory: {'; '.join(peaks)}")
