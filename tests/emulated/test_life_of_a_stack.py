@@ -73,7 +73,7 @@ def test_two_thousand_messages_are_all_accounted_for(app):
 
 def test_a_worker_refuses_the_sources_that_have_no_queue(app):
     said = app.routed("work", "--stack", "Everything", "--function", "Hub", status=2)
-    assert 'registry.py:30: inserted is on the change source "rows", which has no queue' in said
+    assert 'inserted is on the change source "rows", which has no queue' in said
     assert "--source jobs --source ordered --source uploads." in said
 
 

@@ -9,7 +9,7 @@ from routed.dead_letters.bucket_store import BucketStore
 from routed.dead_letters.model import Store
 from routed.dead_letters.queue_store import QueueStore
 from routed.dead_letters.reading import from_message
-from routed.dead_letters.redrive import Invoke, Way, as_event, as_record, to_queue
+from routed.dead_letters.redrive import Invoke, Way, replaying_events, replaying_records, to_queue
 from routed.runtime.aws.client import CallAws
 from routed.runtime.aws.outputs import DeployedSource
 from routed.runtime.aws.sqs import call_queue
@@ -33,6 +33,6 @@ def way_back(call: CallAws, invoke: Invoke, source: DeployedSource) -> Way:
     if source.queue:
         return to_queue(call, source.queue)
     if source.failure_bucket:
-        return as_record(invoke)
+        return replaying_records(invoke)
     settings = call("lambda", "get_function_configuration", None, FunctionName=source.target)
-    return as_event(invoke, settings["Timeout"])
+    return replaying_events(invoke, settings["Timeout"])

@@ -80,7 +80,7 @@ def from_failure_object(name: str, data: bytes, wire: type[ShardWire], layout: L
 
 
 def _from_shard(record: Any, reason: str, wire: type[ShardWire], layout: Layout) -> DeadLetter:
-    place, (key, body, group) = wire.place(record), wire.stored(record, layout)
+    place, (key, body, group) = wire.position(record), wire.stored(record, layout)
     identity = place.sequence + (f".{place.part}" if place.part >= 0 else "")
     return DeadLetter(
         identity, key if isinstance(key, str) else layout.default_key, reason, _readable(body), {}, group, record

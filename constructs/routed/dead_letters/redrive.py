@@ -114,7 +114,7 @@ def to_queue(call: CallAws, arn: str) -> Way:
     return Way(attempt, 1 if fifo else sqs.MAX_ENTRIES)
 
 
-def as_event(invoke: Invoke, timeout: float) -> Way:
+def replaying_events(invoke: Invoke, timeout: float) -> Way:
     """Calls the function with the event that failed."""
 
     def attempt(letter: DeadLetter) -> Setback | None:
@@ -125,7 +125,7 @@ def as_event(invoke: Invoke, timeout: float) -> Way:
     return Way(lambda letters: [*map(attempt, letters)], seconds_each=timeout)
 
 
-def as_record(invoke: Invoke) -> Way:
+def replaying_records(invoke: Invoke) -> Way:
     """Calls the function with each record of a shard, since the source's other consumers have seen it."""
     replayed: set[str] = set()
 

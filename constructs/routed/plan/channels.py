@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, product
 
 from routed.plan.consumer import Consumer
-from routed.plan.contracts.schemas import within
+from routed.plan.contracts.schemas import schema_within
 from routed.plan.contracts.wording import mismatches
 from routed.plan.function import FunctionPlan
 from routed.plan.manifest import Publication, RouteInfo
@@ -90,7 +90,7 @@ def _mismatches(publication: Publication, route: RouteInfo, read: Layout) -> lis
     sent, offered, wanted = publication.source.layout, publication.schema, route.schema or {}
     riders, key = () if sent.attribute else sent.rider[:1], read.rider[:1]
     if sent.payload != read.payload:
-        offered, wanted, key = within(sent.payload, offered), within(read.payload, wanted), read.field[:1]
+        offered, wanted, key = schema_within(sent.payload, offered), schema_within(read.payload, wanted), read.field[:1]
         riders = () if sent.attribute else sent.field[:1]
     found = mismatches(offered, wanted, riders, key)
     return found + ["they differ in payload_from"] * bool(found and sent.payload != read.payload)
@@ -100,7 +100,7 @@ def _delivery_problems(function: str, publication: Publication, consumer: Consum
     source, key = publication.source, publication.key
     prefix = f"{publication.where}: {source.label}: {function} publishes " + (f'"{key}"' if key else "with no key")
     sent, read = source.layout, consumer.source.layout
-    body = publication.schema and within(sent.payload, publication.schema)
+    body = publication.schema and schema_within(sent.payload, publication.schema)
     has_own_key = bool(read.field) and (not body or read.field[0] in body.get("properties", {}))
     if (key is None and has_own_key) or not consumer.source.admits(key):
         return  # Each payload carries its own key, or the subscription's filter keeps it away.

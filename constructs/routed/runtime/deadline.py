@@ -13,7 +13,7 @@ _FULL_MARGIN_FROM_MS = (MAX_MARGIN_MS - 20) * 20
 _NUMBERS = (int, float)
 
 
-class Runner(Protocol):
+class Paced(Protocol):
     started_with: int
     """The milliseconds that were left when its message started."""
 
@@ -39,28 +39,28 @@ class Deadline:
         a millisecond is enough."""
         return 0.001 if type(self._context).__module__.startswith("awslambdaric") else 0.0
 
-    def paced(self, records: Iterable[T], runner: Runner) -> Iterator[T]:
+    def paced(self, records: Iterable[T], lane: Paced) -> Iterator[T]:
         """Yield the first record, then each next one while there is time to spare."""
-        runner.started_with, every = self.remaining(), self.ask_every
-        ask_at = monotonic() + every if runner.started_with > self._slowest + self.margin else 0.0
+        lane.started_with, every = self.remaining(), self.ask_every
+        ask_at = monotonic() + every if lane.started_with > self._slowest + self.margin else 0.0
         for record in records:
             yield record
             if monotonic() >= ask_at:
-                if self.spare(runner) <= 0:
+                if self.spare(lane) <= 0:
                     return
                 ask_at = monotonic() + every
 
-    def spare(self, runner: Runner) -> float:
+    def spare(self, lane: Paced) -> float:
         """Between messages: the seconds that would be left over if the next were as slow as the slowest so far."""
         if getattr(self._context, "is_stopping", False) is True:  # A worker's context.
             return 0
         now = self.remaining()
-        self._slowest, runner.started_with = max(self._slowest, runner.started_with - now), now
+        self._slowest, lane.started_with = max(self._slowest, lane.started_with - now), now
         return (now - self._slowest - self.margin) / 1000
 
-    def had_its_time(self, runner: Runner) -> bool:
+    def had_its_time(self, lane: Paced) -> bool:
         """Whether a message that overruns has only itself to blame, and not the messages before it."""
-        return runner.started_with >= 0.8 * self.allowed
+        return lane.started_with >= 0.8 * self.allowed
 
     def seconds_for_a_call(self) -> float:
         return min((self.remaining() - self.margin / 10) / 1000, MAX_CALL_SECONDS)

@@ -69,7 +69,9 @@ class FakeAws(Aws):
         queue, accepted = self._queue(QueueUrl), []
         for entry in Entries:
             chain = (
-                self._cloud.note(queue.arn, attributes_of(entry), entry["MessageBody"]) if queue.dead_letters else START
+                self._cloud.note(queue.arn, text_attributes(entry), entry["MessageBody"])
+                if queue.dead_letters
+                else START
             )
             accepted.append({"Id": entry["Id"], "MessageId": queue.send(entry, chain)})
         return {"Successful": accepted}
@@ -122,5 +124,5 @@ class FakeAws(Aws):
         return self._cloud.queues[url.rpartition("/")[2]]
 
 
-def attributes_of(entry: Any) -> dict[str, Any]:
+def text_attributes(entry: Any) -> dict[str, Any]:
     return {name: each.get("StringValue") for name, each in entry["MessageAttributes"].items()}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from routed.dead_letters.bucket_store import BucketStore
-from routed.dead_letters.redrive import Way, as_record
+from routed.dead_letters.redrive import Way, replaying_records
 from routed.plan.consumer import Consumer, record_age
 from routed.runtime.aws.failure_objects import failure_object
 from routed.runtime.aws.wiring import resource_name
@@ -58,9 +58,9 @@ class ShardPoller:
             (each for each in self._shards.values() if each.begun or each.waiting), key=lambda each: each.free_at
         )
         batch = shard.begun.pop() if shard.begun else self._read(shard)
-        records, places = batch.records, [*map(self._wire.place, batch.records)]
+        records, places = batch.records, [*map(self._wire.position, batch.records)]
         if self._clock.seconds - (places[0].arrived or 0) > record_age(24):
-            name, body = failure_object(records[:1], self._wire.place, {"condition": "RecordAgeExceeded"}, "harness")
+            name, body = failure_object(records[:1], self._wire.position, {"condition": "RecordAgeExceeded"}, "harness")
             self._cloud.buckets[self._bucket][name] = json.dumps(body).encode()
             shard.begun += [batch._replace(records=records[1:])] * bool(records[1:])
             return
@@ -86,7 +86,7 @@ class ShardPoller:
         return BucketStore(FakeAws(self._cloud).as_outsider, self._bucket, self._wire, self.consumer.source.layout)
 
     def way_back(self) -> Way:
-        return as_record(partial(self._cloud.invoke, self.function))
+        return replaying_records(partial(self._cloud.invoke, self.function))
 
     def _read(self, shard: _Shard) -> _Batch:
         count = min(len(shard.waiting), self._chaos.batch_size(self.consumer.batch_size))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from routed.plan.contracts.components import Components, as_read, definitions_in
-from routed.plan.contracts.schemas import within
+from routed.plan.contracts.schemas import schema_within
 from routed.plan.contracts.terms import OURS, Term
 
 
@@ -56,7 +56,7 @@ def read(document: dict[str, Any]) -> Iterator[Term]:
 
 def _message(term: Term, components: Components) -> dict[str, Any]:
     layout = term.source.layout
-    message: dict[str, Any] = {"payload": within(layout.payload, components.add(term.schema))}
+    message: dict[str, Any] = {"payload": schema_within(layout.payload, components.add(term.schema))}
     message |= {"name": term.key} if term.key else {}
     message |= {"contentType": "application/octet-stream"} if term.is_raw and not layout.payload else {}
     if term.key and hasattr(term.source, "key_from"):

@@ -155,7 +155,7 @@ def schemas_of(adapters: Mapping[Any, TypeAdapter[Any]]) -> tuple[dict[Any, Sche
     return {key: {} for key in adapters}, {}
 
 
-def within(path: FieldPath, schema: Schema) -> Schema:
+def schema_within(path: FieldPath, schema: Schema) -> Schema:
     """Of the body that has such a payload at `path`."""
     inner = {name: each for name, each in schema.items() if name != "$defs"}
     for name in reversed(path):

@@ -12,7 +12,7 @@ from routed.runtime.provider import Failure
 from routed.runtime.report.logs import log
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where a record is in its source."""
 
     info_field: str
@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return len(digits), digits, self.part
 
 
-Locate = Callable[[Any], Place]
+Locate = Callable[[Any], Position]
 
 
 class FailureBucket(AwsStore):

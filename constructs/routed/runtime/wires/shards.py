@@ -3,7 +3,7 @@
 from typing import Any
 
 from routed.registry.layout import Layout
-from routed.runtime.aws.failure_objects import FailureBucket, Place
+from routed.runtime.aws.failure_objects import FailureBucket, Position
 from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.context import Invocation
 from routed.runtime.settle.checkpoint import Checkpoint, run_until_failure
@@ -17,7 +17,7 @@ class ShardWire(Wire):
     def answer(self, event: Any, origin: str | None, invocation: Invocation, provider: AwsProvider | None) -> Any:
         records = self.unpacked(event["Records"])
         if provider and REPLAY not in event:
-            checkpoint = Checkpoint(invocation, FailureBucket(provider, self.place), self._part_of)
+            checkpoint = Checkpoint(invocation, FailureBucket(provider, self.position), self._part_of)
             passed, failure = checkpoint.settle(records, self.receive, alone=len(event["Records"]) == 1), None
         else:
             passed, failure = run_until_failure(invocation, records, self.receive)
@@ -25,19 +25,19 @@ class ShardWire(Wire):
         return self.report(invocation, records[passed : passed + 1]) | why
 
     def record_id(self, record: Any) -> str:
-        return self.place(record).sequence
+        return self.position(record).sequence
 
     def sent_at(self, record: Any) -> float | None:
-        return self.place(record).arrived
+        return self.position(record).arrived
 
     def raw(self, record: Any) -> Any:
         return record
 
     def _part_of(self, record: Any) -> int:
-        return max(self.place(record).part, 0)
+        return max(self.position(record).part, 0)
 
     @staticmethod
-    def place(record: Any) -> Place:
+    def position(record: Any) -> Position:
         raise NotImplementedError
 
     @staticmethod

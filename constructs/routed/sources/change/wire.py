@@ -10,7 +10,7 @@ from typing import Any
 from routed.registry.delivery import refusal
 from routed.registry.layout import Layout
 from routed.registry.routes import Route
-from routed.runtime.aws.failure_objects import Place
+from routed.runtime.aws.failure_objects import Position
 from routed.runtime.context import Message
 from routed.runtime.route.compiled import CompiledRoute, Pending
 from routed.runtime.wires.shards import ShardWire
@@ -54,10 +54,10 @@ class ChangeWire(ShardWire):
         return f"{message.record.get('eventID')}/{self.record_id(message.record)}"
 
     @staticmethod
-    def place(record: Any) -> Place:
+    def position(record: Any) -> Position:
         about = record["dynamodb"]
         arrived = about.get("ApproximateCreationDateTime")
-        return Place("DDBStreamBatchInfo", "shardId-unknown", str(about["SequenceNumber"]), arrived)
+        return Position("DDBStreamBatchInfo", "shardId-unknown", str(about["SequenceNumber"]), arrived)
 
     @staticmethod
     def stored(record: Any, layout: Layout) -> tuple[Any, str | bytes, str | None]:

@@ -7,7 +7,7 @@ from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 
-from routed.dead_letters.redrive import Way, as_event
+from routed.dead_letters.redrive import Way, replaying_events
 from routed.plan.consumer import Consumer
 from routed.sources.schedule import UNSCHEDULED, Schedule
 from routed.sources.schedule.expressions import runs
@@ -75,7 +75,7 @@ class Scheduler:
         return FakeQueueStore(self._failed, self.consumer.source)
 
     def way_back(self) -> Way:
-        return as_event(partial(self._cloud.invoke, self.function), self.function.timeout)
+        return replaying_events(partial(self._cloud.invoke, self.function), self.function.timeout)
 
     def _plan_tick(self, key: str, times: Iterator[datetime]) -> None:
         if time := next(times, None):

@@ -7,7 +7,7 @@ from typing import Any
 
 from routed.registry.delivery import Reject, refusal
 from routed.registry.layout import USUAL, Layout
-from routed.runtime.aws.failure_objects import Place
+from routed.runtime.aws.failure_objects import Position
 from routed.runtime.aws.sending import Sender, random_id
 from routed.runtime.aws.sqs import Entry
 from routed.runtime.context import Message
@@ -87,10 +87,10 @@ class StreamWire(ShardWire):
         return {**super().attributes(message), "partition_key": message.record["kinesis"].get("partitionKey", "")}
 
     @staticmethod
-    def place(record: Any) -> Place:
+    def position(record: Any) -> Position:
         about, shard = record["kinesis"], str(record.get("eventID", "")).partition(":")[0]
         arrived = about.get("approximateArrivalTimestamp")
-        return Place("KinesisBatchInfo", shard, str(about["sequenceNumber"]), arrived, about.get(_PART, -1))
+        return Position("KinesisBatchInfo", shard, str(about["sequenceNumber"]), arrived, about.get(_PART, -1))
 
     @staticmethod
     def unpacked(records: list[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from routed.dead_letters.reading import as_record
 from routed.runtime.aws.sqs import filterable
 from routed.testing.fakes import BufferedFake
-from routed.testing.services import attributes_of
+from routed.testing.services import text_attributes
 
 
 class TopicFake(BufferedFake):
@@ -15,7 +15,7 @@ class TopicFake(BufferedFake):
 
     def publish_batch(self, TopicArn: str, PublishBatchRequestEntries: list[Any]) -> Any:
         for entry in PublishBatchRequestEntries:
-            chain = self.cloud.note(TopicArn, attributes_of(entry), entry["Message"])
+            chain = self.cloud.note(TopicArn, text_attributes(entry), entry["Message"])
             kept = {name: entry[name] for name in ("MessageGroupId", "MessageDeduplicationId") if name in entry}
             attributes = filterable(as_record(entry | {"MessageId": "", "Body": ""})["messageAttributes"])
             body = self._envelope(TopicArn, entry)
