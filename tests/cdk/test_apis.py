@@ -109,6 +109,7 @@ def with_own_route(stack):
         (lambda add, stack: add(http('Get("/a")'), http_authorizer={"apii": jwt()}), 'but the APIs are "api"'),
         (lambda add, stack: add(http('Get("/a")'), cors={"allow_methods": "GETT"}), 'The nearest is "GET"'),
         (lambda add, stack: add(http('Get("/a")'), cors={"max_age": "600"}), "whole seconds"),
+        (lambda add, stack: add(http('Get("/a")'), cors={"max_age": Duration.days(2)}), "up to a day"),
         (lambda add, stack: add(http('Get("/a")'), cors={"allow_origin": "*"}), 'The nearest is "allow_origins"'),
         (lambda add, stack: add(http('Get("/a")')).invoke_arn, "has nothing to invoke"),
     ],

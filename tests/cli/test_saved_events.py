@@ -41,7 +41,15 @@ def test_a_whole_event_gives_its_messages(source, saved, expected):
     assert [(each.body, each.key, each.sending.group, each.sending.attributes) for each in found] == expected
 
 
-@pytest.mark.parametrize(("saved", "attributes"), [(batch(message("1", "{}")), {}), ({}, {"event_type": "K"})])
+@pytest.mark.parametrize(
+    ("saved", "attributes"),
+    [
+        (batch(message("1", "{}")), {}),
+        ({}, {"event_type": "K"}),
+        ({"event_type": "K"}, {}),
+        (batch(message("1", {"event_type": "K"}, None)), {}),
+    ],
+)
 def test_a_key_is_never_changed(saved, attributes):
     with pytest.raises(CommandError, match='has the key "K", and not "Other"'):
         _messages(Order("", "Other", json.dumps(saved).encode(), Sending(attributes=attributes)), Queue("q"))

@@ -2,14 +2,24 @@
 
 import json
 import subprocess
-from datetime import datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Literal, NamedTuple
 
 import pytest
 from openapi_spec_validator import validate
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, Json, create_model, field_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    create_model,
+    field_validator,
+)
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from routed import (
@@ -133,6 +143,31 @@ RECEIVED = [
     (model(id=(str, None)), model(id=(str, Field(None, validate_default=True))), 1, "Would break: {}"),
     (model(id=(str, "")), model(id=(str, Field("", validate_default=True))), 0, "No breaking"),
     (model(note=(str, "")), model(notes=(str, "")), 0, '"note" is gone, and "notes" is new'),
+    (model(note=(str, "")), model(notes=(str | None, None)), 0, '"note" is gone, and "notes" is new'),
+    (
+        *(model(a=(list, Field(default_factory=list, min_length=1, validate_default=it))) for it in (False, True)),
+        1,
+        "no valid one",
+    ),
+    (
+        *(
+            model(ConfigDict(validate_by_alias=it, validate_by_name=True), id=(str, Field(alias="k")))
+            for it in (True, False)
+        ),
+        1,
+        'no longer read from "k"',
+    ),
+    (model(n=int), model(n=(int, Field(json_schema_extra={"maximum": 3}))), 0, "No breaking"),
+    (model(id=(str, Field(validation_alias=AliasPath("x", "id")))), model(x=ID), 0, "not judged"),
+    (model(at=(date, Field(gt=date(2020, 1, 1)))), model(at=(date, Field(ge=date(2020, 1, 1)))), 0, "No breaking"),
+    (
+        model(at=(date, Field(ge=date(2020, 1, 1)))),
+        model(at=(date, Field(gt=date(2020, 1, 1)))),
+        1,
+        "from at least 2020-01-01 to after 2020-01-01",
+    ),
+    (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (2, 10)), 0, "No breaking"),
+    (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (10, 2)), 1, "narrowed"),
     (digits(8, 2), digits(10, 2), 0, "No breaking"),
     (digits(8, 2), digits(8, 4), 1, "narrowed from at most 6 digits before the point to at most 4"),
     (ID, model(ConfigDict(str_strip_whitespace=True), id=str), 0, "No breaking"),
@@ -219,6 +254,9 @@ def offset(start: int = 1): ...
 def raw(data: bytes) -> str: ...
 
 
+def text(body: str) -> str: ...
+
+
 def short(data: Annotated[bytes, Field(max_length=5)]) -> str: ...
 
 
@@ -255,7 +293,13 @@ def any_page(page: str = ""): ...
         (*(function((None, Post("/"), None, each)) for each in (raw, short)), 1, "to maxLength 5"),
         (*(function((None, Post("/"), None, each)) for each in (short, raw)), 0, "No breaking"),
         (blobs(("up", "a/b/")), blobs(("up", "a/")), 0, "No breaking"),
-        (blobs(("up", "a/"), ("in", "a/")), blobs(("up", "b/"), ("in", "a/")), 1, "the route is gone"),
+        (
+            blobs(("up", "a/"), ("in", "a/")),
+            blobs(("up", "b/"), ("in", "a/"), ("new",)),
+            1,
+            'it took "a/*", and now takes only "b/*"',
+        ),
+        (*(function((None, Post("/"), None, each)) for each in (raw, text)), 1, "from any bytes to UTF-8 text"),
         (function(A, B), function(("A", Queue("q", on_unknown="discard"), Item)), 1, "would be discarded"),
         (get("/a", paged), get("/b", paged), 1, "the route is gone"),
         (get("/a", paged, public=True), get("/a", paged), 1, "it is no longer public"),

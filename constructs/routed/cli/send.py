@@ -98,12 +98,13 @@ def _messages(order: Order, source: Source) -> list[_Message]:
     except Reject as rejected:
         raise CommandError(f"nothing was sent: {rejected.reason}.", MISUSED) from None
     messages = []
-    for body, own, group, own_key in saved:
-        attributes = {**own, **(order.sending.attributes or {})}
+    for body, own_attributes, group, own_key in saved:
+        attributes = {**own_attributes, **(order.sending.attributes or {})}
         key = attributes.pop(layout.attribute or "", own_key)
-        if order.key and key not in (None, order.key) and not source.by_pattern:
+        own = key or (None if order.is_raw else showable(key_in_body(body, layout.field)))
+        if order.key and own not in (None, order.key) and not source.by_pattern:
             raise CommandError(
-                f'nothing was sent: a message has the key "{key}", and not "{order.key}". Give * to keep its own.',
+                f'nothing was sent: a message has the key "{own}", and not "{order.key}". Give * to keep its own.',
                 MISUSED,
             )
         if (

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from routed.plan.contracts.comparison import Sides, gaps
 from routed.plan.contracts.gap import Weight
 from routed.plan.contracts.openapi import MEDIA
+from routed.plan.contracts.schemas import LIMITS
 from routed.plan.contracts.terms import Term
 from routed.plan.contracts.values import NO_EXAMPLE
 from routed.plan.contracts.wording import UNJUDGED, change
 from routed.plan.manifest import Schema
+from routed.registry.errors import quoted
 from routed.registry.layout import Layout
 
 _DRAIN = "Add the new one beside it, move the producers, and drain and redrive the old one before you remove it."
@@ -88,6 +90,7 @@ def _removal(before: Term, here: list[Term], arrivals: Sequence[Term]) -> Iterat
             for each in arrivals
             if (each.stack, each.is_received, each.key) == (before.stack, before.is_received, before.key)
             and before.key
+            and (before.key not in (source.fixed_keys or ()) or each.source.name == source.name)
             and each not in here
         ),
         None,
@@ -96,6 +99,14 @@ def _removal(before: Term, here: list[Term], arrivals: Sequence[Term]) -> Iterat
         yield (
             f'it has moved to {moved.source.kind} "{moved.source.name}" of {moved.function}, at {moved.where}. '
             "Keep it here too, until nothing uses this place.",
+            True,
+            None,
+        )
+    elif left := [
+        each.source.selector() for each in here if each.key == before.key and each.source.selector() and before.key
+    ]:
+        yield (
+            f'it took "{source.selector() or "*"}", and now takes only {quoted(left)}. Keep the old route too.',
             True,
             None,
         )
@@ -202,7 +213,8 @@ def _as_text(parameter: Schema, was: Schema) -> Schema:
 
 
 def _raw(body: Schema) -> Schema:
-    return {"type": "string"} | {name: body[name] for name in ("minLength", "maxLength", "pattern") if name in body}
+    bounds: Schema = {name: body[name] for name in ("minLength", "maxLength", "pattern") if name in body}
+    return {"type": "string", **bounds, LIMITS: {} if "format" in body else {"utf8": True}}
 
 
 def _worded(offered: Schema, taken: Schema, sides: Sides, layout: Layout, *, is_received: bool) -> Iterator[Problem]:

@@ -11,7 +11,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from routed.plan.contracts.gap import Gap, Weight, in_words, limit_in_words, listed
-from routed.plan.contracts.scalars import first_refused, limit_gaps, number_gaps, text_gaps
+from routed.plan.contracts.scalars import TIMES, first_refused, limit_gaps, number_gaps, text_gaps
 from routed.plan.contracts.schemas import CODE, FIELD, KEYS, NAMES, PLACES
 from routed.plan.contracts.values import (
     NO_EXAMPLE,
@@ -32,7 +32,6 @@ _LENGTHS = {
     "array": ("minItems", "maxItems"),
     "object": ("minProperties", "maxProperties"),
 }
-_TIMES = ("date-time", "date", "time", "duration")
 
 
 class Sides(NamedTuple):
@@ -204,6 +203,7 @@ class _Comparison:
         riders, key = (self._sides.riders, self._sides.key) if is_top else ((), ())
         extra = one.get("additionalProperties", self._sides.is_open)
         anything = "additionalProperties" in one and extra is not False
+        parents = {alias.partition(".")[0] for each in ours.values() for alias in each.get(NAMES, ()) if "." in alias}
         for name in other.get("required", ()):
             given = [each for each in ours if all(reads.get(alias) == name for alias in _names(each, ours))]
             if name not in riders and not any(each in one.get("required", ()) for each in given):
@@ -215,7 +215,7 @@ class _Comparison:
                 yield Gap(
                     "optional" if given else "name" if lost else "missing",
                     lost,
-                    weight=Weight.SOME if may_come else Weight.ALL,
+                    weight=Weight.UNJUDGED if name in parents else Weight.SOME if may_come else Weight.ALL,
                     example=sample,
                     path=(name,),
                 )
@@ -304,10 +304,13 @@ def _placing(whole: Any, place: Any) -> Callable[[Any], Any]:
 def _heir(field: Schema, one: Schema, other: Schema) -> str | None:
     """A new optional property of the type of one that is gone: perhaps its new name."""
     new = {name: each for name, each in other.get("properties", {}).items() if name not in one["properties"]}
-    alike = (
-        name for name, each in new.items() if all(each.get(it) == field.get(it) for it in ("type", "anyOf", "$ref"))
-    )
+    kinds = _outline(field)
+    alike = (name for name, each in new.items() if kinds & _outline(each))
     return next((name for name in alike if name not in other.get("required", ())), None)
+
+
+def _outline(node: Schema) -> set[str]:
+    return {str(each.get("type", each.get("$ref"))) for each in node.get("anyOf", [node])} - {"null"}
 
 
 def _names(field: str, properties: Schema) -> list[str]:
@@ -338,7 +341,7 @@ def _fits_type(one: Schema, other: Schema) -> bool:
 def _may_convert(one: Schema, other: Schema) -> bool:
     """Whether some value of the one's type is likely to pass for the other's."""
     ours, theirs = _types(one) | ({"number"} if one.get("format") == "decimal" else set()), _types(other)
-    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or other.get("format") in _TIMES
+    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or other.get("format") in TIMES
     return not ours or (takes_numbers and not ours.isdisjoint(("integer", "number")))
 
 
@@ -348,5 +351,5 @@ def _may_take(node: Schema, value: Any) -> bool:
     if admits(node, value) or (kind in theirs and (kind in ("array", "object") or "format" in node)):
         return True
     is_number = kind in ("boolean", "integer", "number") or (kind == "string" and any(map(str.isdigit, value[:1])))
-    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or node.get("format") in _TIMES
+    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or node.get("format") in TIMES
     return kind not in theirs and is_number and takes_numbers

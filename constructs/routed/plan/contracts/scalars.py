@@ -1,18 +1,24 @@
 """The gaps between two schemas of one plain type."""
 
 from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
 from math import inf
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from routed.plan.contracts.gap import Gap, Weight, in_words, limit_in_words
 from routed.plan.contracts.schemas import LIMITS
 from routed.plan.contracts.values import NO_EXAMPLE, admits, bounds, numbers_near
 from routed.plan.manifest import Schema
 
+TIMES = {"date-time": datetime, "date": date, "time": time, "duration": timedelta}
+_SIDES = ("gt", "ge", "lt", "le")
 _DIGITS = {"max_digits": "digits", "decimal_places": "decimal places", "whole_digits": "digits before the point"}
 _RULES = {
     "strict": ("lax", "strict"),
     "strip_whitespace": ("the text as it is", "the stripped text"),
+    "utf8": ("any bytes", "UTF-8 text"),
     "tz_constraint": ("any time", "{} times"),
     "now_op": ("any time", "the {}"),
     "allowed_schemes": ("any scheme", "the schemes {}"),
@@ -29,9 +35,24 @@ def limit_gaps(one: Schema, other: Schema) -> Iterator[Gap]:
     for name, limit in other.get(LIMITS, {}).items():
         own, (without, within) = ours.get(name), _RULES[name]
         is_kept = ours.get(name, ours.get("max_digits", inf)) <= limit if name in _DIGITS else own == limit
+        if name in _SIDES:
+            own_name = next((each for each in _SIDES if each[0] == name[0] and each in ours), name)
+            own, without = None, _RULES[own_name][1].format(ours[own_name]) if own_name in ours else without
+            is_kept = own_name in ours and _is_inside(one.get("format"), (own_name, ours[own_name]), (name, limit))
         if not is_kept and not (name == "whole_digits" and said_digits):
             said_digits |= name in _DIGITS
             yield Gap("bound", without if own is None else within.format(own), within.format(limit))
+
+
+def _is_inside(form: Any, own: tuple[str, str], other: tuple[str, str]) -> bool:
+    """Of two bounds on one side of a time, each as its name and its value."""
+    try:
+        ours, theirs = (TypeAdapter[Any](TIMES[form]).validate_python(each[1]) for each in (own, other))
+        if ours == theirs:
+            return own[0].endswith("t") or other[0].endswith("e")
+        return bool(ours > theirs) == own[0].startswith("g")
+    except (KeyError, ValueError, TypeError):  # As when only one has a time zone.
+        return False
 
 
 def number_gaps(one: Schema, other: Schema) -> Iterator[Gap]:

@@ -24,6 +24,7 @@ PLACES = "x-places"
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _DIGITS = ("max_digits", "decimal_places")
 _LIMITS = ("strict", "tz_constraint", "now_op", "allowed_schemes", *_DIGITS)
+_ONLY_WORDS = ("title", "description", "example", "examples", "deprecated", "readOnly", "externalDocs", "$comment")
 _ENCODINGS = {"utf8": "binary", "base64": "base64url", "hex": "hex"}
 _TEMPORAL = ("date", "time", "datetime", "timedelta")
 
@@ -102,13 +103,10 @@ class _Whole(GenerateJsonSchema):
         return {name: each for name, each in given.items() if each is not None and each is not False}
 
     def _refuses_its_default(self, schema: Any) -> bool:
-        if (
-            self.mode == "validation"
-            and "default" in schema
-            and schema.get("validate_default", self._config.validate_default)
-        ):
+        if schema["type"] == "default" and schema.get("validate_default", self._config.validate_default):
             try:
-                SchemaValidator(schema["schema"]).validate_python(schema["default"])
+                default = schema["default"] if "default" in schema else schema["default_factory"]()
+                SchemaValidator(schema["schema"]).validate_python(default)
             except Exception as error:  # Any other means that the field cannot be judged alone.
                 return isinstance(error, ValidationError)
         return False
@@ -130,6 +128,10 @@ class _Whole(GenerateJsonSchema):
             yield "checks", schema["discriminator"]
 
     def _named_required_fields_schema(self, named_required_fields: Any) -> Schema:
+        if self.mode == "validation" and not self._config.validate_by_alias:
+            named_required_fields = [
+                (*about, field | {"validation_alias": about[0]}) for *about, field in named_required_fields
+            ]
         made = super()._named_required_fields_schema(named_required_fields)
         by_name = self.mode == "validation" and (self._config.validate_by_name or self._config.populate_by_name)
         for (field, _, _), (name, each) in zip(named_required_fields, list(made["properties"].items()), strict=False):
@@ -165,10 +167,13 @@ def schema_within(path: FieldPath, schema: Schema) -> Schema:
 
 def _undisguised(schema: Any) -> Any:
     """Without the annotations that hide a type from a schema, or give it another: validation goes on regardless."""
-    hooks = (metadata := schema.get("metadata") or {}).get(name := "pydantic_js_annotation_functions", ())
+    metadata = dict(schema.get("metadata") or {})
     disguises = (SkipJsonSchema,) if schema.get("type") == "function-plain" else (SkipJsonSchema, WithJsonSchema)
-    kept = [each for each in hooks if not isinstance(getattr(each, "__self__", None), disguises)]
-    return schema if len(kept) == len(hooks) else schema | {"metadata": metadata | {name: kept}}
+    if hooks := metadata.get(name := "pydantic_js_annotation_functions"):
+        metadata[name] = [each for each in hooks if not isinstance(getattr(each, "__self__", None), disguises)]
+    if isinstance(extra := metadata.get(name := "pydantic_js_extra"), dict):
+        metadata[name] = {word: each for word, each in extra.items() if word in _ONLY_WORDS or word.startswith("x-")}
+    return schema | {"metadata": metadata} if metadata else schema
 
 
 def _note(role: str, function: Any) -> dict[str, str] | None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from math import ceil, floor, inf
 from typing import Any
 
-from routed.plan.contracts.schemas import CODE, KEYS, LIMITS
+from routed.plan.contracts.schemas import CODE, KEYS, LIMITS, NAMES
 from routed.plan.manifest import Schema
 
 NO_EXAMPLE: Any = object()
@@ -144,5 +144,7 @@ def _example(node: Schema, root: Schema, depth: int) -> Any:
             name: example(node.get("properties", {}).get(name, {}), root, depth + 1)
             for name in node.get("required", ())
         }
+        if any("." in alias for name in fields for alias in node.get("properties", {}).get(name, {}).get(NAMES, ())):
+            return NO_EXAMPLE  # It is read from a path.
         return fields if all(each is not NO_EXAMPLE for each in fields.values()) else NO_EXAMPLE
     return "x"

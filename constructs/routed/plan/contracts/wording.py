@@ -24,7 +24,7 @@ _OF_A_CONSUMER = {
     ),
     "name": '{subject} is no longer read from "{offered}". Accept both names with AliasChoices.',
     "order": "{subject} was read as ({offered}), and is now read as ({taken}). Keep the order.",
-    "optional": f"{{subject}} had a default, and is now required. Keep the default. {_NEW_KEY}",
+    "optional": f"{{subject}} had a default, and now has no valid one. Keep it. {_NEW_KEY}",
     "renamed": '{subject} is now read as "{taken}", so its value would be lost. Accept both with AliasChoices.',
     "forbidden": "{subject} is gone, and extra fields are forbidden. Keep it, with a default.",
     "closed": "{subject} now forbids extra fields. Leave them ignored.",

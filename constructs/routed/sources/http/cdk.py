@@ -192,15 +192,17 @@ def _cors_settings(given: Any, prefix: str) -> dict[str, Any]:
         raise SynthError(f'{prefix} is {given!r}. Give options, such as {{"allow_origins": ["https://example.com"]}}.')
     if unknown := [name for name in given if name not in _CORS]:
         raise SynthError(f'{prefix} has no option "{unknown[0]}".{nearest(unknown[0], _CORS)}')
-    age = given.get("max_age")
-    if not isinstance(age, Duration | int | None) or not isinstance(given.get("allow_credentials"), bool | None):
-        raise SynthError(f"{prefix} takes a Duration or whole seconds for max_age, and a bool for allow_credentials.")
+    age = age.to_seconds() if isinstance(age := given.get("max_age"), Duration) else age
+    if age is not None and not (type(age) is int and -1 <= age <= 86_400):
+        raise SynthError(f"{prefix} has max_age={age!r}. Give a Duration or whole seconds, up to a day.")
+    if not isinstance(given.get("allow_credentials"), bool | None):
+        raise SynthError(f"{prefix} takes True or False for allow_credentials.")
     settings: dict[str, Any] = {name: [each] if isinstance(each := given.get(name), str) else each for name in _CORS}
     methods = settings["allow_methods"] or _CORS_METHODS[:5]
-    settings["allow_methods"] = [getattr(each, "name", each).upper().replace("ANY", "*") for each in methods]
+    settings["allow_methods"] = [str(getattr(each, "name", each)).upper().replace("ANY", "*") for each in methods]
     if unknown := [each for each in settings["allow_methods"] if each not in _CORS_METHODS]:
         raise SynthError(f'{prefix} has no method "{unknown[0]}".{nearest(unknown[0], _CORS_METHODS)}')
-    return settings | {"max_age": age.to_seconds() if isinstance(age, Duration) else age}
+    return settings | {"max_age": age}
 
 
 @jsii.implements(gateway.IHttpRoute)
