@@ -57,3 +57,12 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_the_workers_app_can_be_read_by_the_command(tmp_path):
+    """It copies `asset_folders`, which are stand-ins then."""
+    write(tmp_path, examples(ROOT / "docs/worker.md") | {"cdk.json": '{"app": "python3 app.py"}'})
+    result = subprocess.run(
+        [sys.executable, "-m", "routed.cli", "routes"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "Video.Uploaded" in result.stdout, result.stderr

@@ -1,5 +1,6 @@
 """Workers on a real NATS server."""
 
+import gzip
 import signal
 import time
 from datetime import UTC, datetime, timedelta
@@ -121,6 +122,21 @@ def test_a_topic_reaches_each_function_and_a_redrive_only_one(nats):
     assert [nats.finished(each) for each in ("one", "two", "picky")] == [["eu", "us"], ["eu", "us", "us"], ["eu"]]
 
 
+def test_bodies_need_not_be_text(nats):
+    raw = """
+import os
+def raw(data: bytes, delivery: Delivery):
+    note({"id": data.hex() + str(delivery.envelope)}, delivery)
+r.register("Raw", raw, source=Queue("q"))
+r.register("Job", note, source=Queue("q"))"""
+    function_folder(nats.root / "f", NOTE + raw)
+    nats.start(entry="f").ready()
+    nats.send("q", gzip.compress(b'{"id": "inflated"}'))
+    nats.send("q", b"\xff\x00", key="Raw")
+    nats.settle("q")
+    assert nats.finished("f") == ["ff00None", "inflated"]
+
+
 def test_the_command_sends_counts_and_purges(nats):
     assert "no worker has run" in nats.routed("status", status=2)
     nats.start().ready().end()
@@ -133,14 +149,16 @@ def test_the_command_sends_counts_and_purges(nats):
     nats.start()
     nats.settle("jobs")
     assert (nats.finished("jobs"), time.monotonic() - sent > 4) == (["late#1"], True)
+    assert all(each["id"] in nats.workers[-1].output for each in nats.routed("dlq", "show", "jobs", "--json"))
+    assert "both the stack" in nats.routed("dlq", "purge", "jobs", "--yes", "--stack", "Prod", status=2)
     assert sum(each["count"] for each in nats.routed("dlq", "list", "--json")) == 2
     assert "Deleted 2 " in nats.routed("dlq", "purge", "jobs", "--yes")
     assert nats.reasons("jobs") == []
 
 
 def test_a_worker_waits_for_a_server_and_never_logs_its_password(nats, tmp_path):
-    server = NatsServer(tmp_path / "other", "--user", "me", "--pass", "s3cret")
-    worker = nats.start("--provider", server.url.replace("//", "//me:s3cret@"))
+    server = NatsServer(tmp_path / "other", "--user", "me", "--pass", "s3cret/#@")
+    worker = nats.start("--provider", server.url.replace("//", "//me:s3cret%2F#@@"))
     eventually(lambda: "is away" in worker.output)
     server.start()
     try:

@@ -55,9 +55,12 @@ def archiver_asset() -> Asset:
 
 def stand_in_asset() -> Asset:
     """For a stack that CDK has said will not be deployed."""
-    return _asset(
-        "stand-ins", "", Target(), lambda folder: (folder / "NOT_BUNDLED").write_text("Bundling was skipped.\n")
-    )
+
+    def fill(folder: Path) -> None:
+        (folder / "python").mkdir()  # As in a layer, for an app that copies `asset_folders`.
+        (folder / "python/NOT_BUNDLED").write_text("Bundling was skipped.\n")
+
+    return _asset("stand-ins", "", Target(), fill)
 
 
 @cache

@@ -61,7 +61,7 @@ def _system(
     return (
         _deployment(stack, profile, region, function)
         if provider in (None, "sqs")
-        else provided(str(provider), function)
+        else provided(str(provider), function, stack)
     )
 
 
@@ -203,10 +203,13 @@ def fire(
     function: Function = None,
     profile: Profile = None,
     region: Region = None,
+    provider: Provider = None,
 ) -> None:
-    """Run a schedule now, and wait for its result."""
+    """Run a deployed schedule now, and wait for its result."""
     from routed.cli.fire import fire_schedule
 
+    if provider not in (None, "sqs"):
+        raise CommandError("only a schedule on AWS can be fired. For one of those, add --provider sqs.", MISUSED)
     fire_schedule(_deployment(stack, profile, region, function), key)
 
 

@@ -45,11 +45,16 @@ class System(Protocol):
         """Their code on this computer. None, if the CDK app is to say."""
 
 
-def provided(url: str, function: str | None) -> System:
-    from routed.work.broker import broker_class
+def provided(url: str, function: str | None, stack: str | None) -> System:
+    from routed.work.broker import WorkError, broker_class, check_target, scheme_of
 
-    if (name := getattr(broker_class(url), "deployment", None)) is None:
-        raise CommandError(f'the provider "{url.partition(":")[0]}" does not serve this command.', MISUSED)
+    try:
+        check_target(url, stack)
+        name = getattr(broker_class(url), "deployment", None)
+    except WorkError as error:
+        raise CommandError(str(error), MISUSED) from None
+    if name is None:
+        raise CommandError(f'the provider "{scheme_of(url)}" does not serve this command.', MISUSED)
     system: System = resolve_name(name)(url, function)
     return system
 

@@ -62,6 +62,8 @@ class Invocation:
     """Its services, but for those that end with a lane."""
 
     on_overrun: "Callable[[Sequence[Lane]], None] | None" = None
+    shed: Callable[[], None] | None = None
+    """For a host, once it lets no further record start: settles all but those that are running or have failed."""
     dead_lettered = 0
     inbox: Inbox | None = None
     """With `is_alone`, from a host other than Lambda: where its records are settled."""

@@ -70,8 +70,22 @@ class Broker(Protocol):
     def close(self) -> None: ...
 
 
+def scheme_of(url: str) -> str:
+    """Never a part of a login."""
+    return (url if "://" in url else url.rpartition("@")[2]).partition(":")[0]
+
+
+def check_target(provider: str | None, stack: str | None) -> None:
+    """Either may come from the environment, where it is easily forgotten."""
+    if stack and provider not in (None, "sqs"):
+        raise WorkError(
+            f'both the stack "{stack}" and the provider "{scheme_of(str(provider))}" are given, perhaps by '
+            "ROUTED_STACK or ROUTED_PROVIDER. Unset one, or add --provider sqs."
+        )
+
+
 def broker_class(url: str) -> Callable[[Settings], Broker]:
-    scheme, known = url.partition(":")[0], _SHIPPED | {each.name: each.value for each in entry_points(group=GROUP)}
+    scheme, known = scheme_of(url), _SHIPPED | {each.name: each.value for each in entry_points(group=GROUP)}
     if scheme not in known:
         raise WorkError(f'there is no provider "{scheme}". There are {quoted(sorted(known))}.')
     try:

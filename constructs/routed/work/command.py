@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from routed.registry.errors import RegistryError
 from routed.runtime.context import is_host
 from routed.runtime.tracebacks import log_thread_failure
 from routed.sources.defaults import registries_of
-from routed.work.broker import Settings, WorkError, broker_class
+from routed.work.broker import Settings, WorkError, broker_class, check_target
 from routed.work.host import Host
 from routed.work.logs import log_as_json
 
@@ -26,11 +27,13 @@ FindCode = Callable[[str, str], Sequence[Path]]
 
 
 def main(arguments: Sequence[str], find_code: FindCode = lambda stack, function: (), name: str | None = None) -> int:
-    given = (parser := _parser(name or "python -m routed.work")).parse_args(arguments)
+    given, unknown = (parser := _parser(name or "python -m routed.work")).parse_known_args(arguments)
+    if unknown:  # Not whole, since it may hold a password.
+        parser.error(f"unrecognized argument: {re.split('[=:@]', unknown[0])[0]}")
     if not (function := given.function or (given.entry and given.entry.resolve().name)):
         parser.error("give a function's folder, or --stack and --function")
     if given.entry and not (given.entry / "registry.py").is_file():
-        parser.error(f"{given.entry} has no registry.py")
+        parser.error(f"{str(given.entry).rpartition('@')[2]} has no registry.py")
     entry = given.entry and given.entry.resolve()
     path = [entry] if entry else find_code(given.stack, function)
     sys.path[:] = [*map(str, path), *sys.path, *([str(entry.parent)] if entry else ())]
@@ -38,6 +41,7 @@ def main(arguments: Sequence[str], find_code: FindCode = lambda stack, function:
     is_host.set(True)
     threading.excepthook = log_thread_failure
     try:
+        check_target(given.provider, given.stack)
         settings = Settings(given.provider, function, given.stack, given.lease)
         broker = broker_class(settings.url)(settings)
         os.environ.update({name: value for name, value in broker.environment.items() if name not in os.environ})

@@ -19,8 +19,7 @@ from routed.work.runner import Runner, deliveries
 from routed.work.turns import BRISK_SECONDS, Job, Turns
 
 POLL_SECONDS, LONGEST_PAUSE = 5, 10
-PATIENCE_SECONDS = 5
-"""For which a fetched batch waits for a runner, before other workers may have it."""
+WATCH_SECONDS = 0.25
 SUSPECT_PAST_ATTEMPTS = 12
 """Deliveries beyond `max_attempts`. Failures that were seen take fewer, even with an hour of `retry_for`."""
 
@@ -52,14 +51,16 @@ class Host:
         """Until `stop`, and then until all that has started is settled. Whether it ended well."""
         ended = threading.Event()
         keepers = [self._start(self._keep, each, ended) for each in self._leases.values()]
-        busy = [self._start(self._poll, each) for each in self._leases.values()]
-        busy += [self._start(self._work) for _ in range(self._concurrency)]
+        keepers.append(self._start(self._watch, ended))
+        pollers = [self._start(self._poll, each) for each in self._leases.values()]
+        runners = [self._start(self._work) for _ in range(self._concurrency)]
         log.info("Serving %s.", ", ".join(self._leases))
         self._stopped.wait()
         log.info("Stopping, once what has started is finished.")
-        for thread in busy:
-            thread.join()
-        ended.set()
+        for threads, then in ((pollers, self._turns.close), (runners, ended.set)):
+            for thread in threads:
+                thread.join()
+            then()
         for thread in keepers:
             thread.join()
         ended_well = self._runner.close()
@@ -80,6 +81,7 @@ class Host:
                 log_background_failure(error)
                 self._crashed = True
                 self.stop()
+                self._turns.close()
 
         (thread := threading.Thread(target=guarded, name=f"routed{loop.__name__}", daemon=True)).start()
         return thread
@@ -88,29 +90,41 @@ class Host:
         while not ended.wait(self._settings.lease / 3):
             leases.extend()
 
+    def _watch(self, ended: threading.Event) -> None:
+        """A slow batch is shed a round after it is cut, so that a record that was about to start has done so."""
+        while not ended.wait(WATCH_SECONDS):
+            for job in self._turns.running():
+                if job.is_cut and job.shed:
+                    job.shed()
+                elif time.monotonic() - job.began > 2 * BRISK_SECONDS and not self._wires[job.source].defers:
+                    job.is_cut, self._brisk[job.source] = not job.must_run, 1
+
     def _poll(self, leases: Leases) -> None:
-        setbacks = 0
-        while self._turns.await_room(leases.name):
+        name, setbacks = leases.name, 0
+        while self._turns.await_room(name, lambda: self._brisk[name] > 1 and not self._wires[name].source.ordered):
             records: list[Any] = []
             try:
                 self._fetch(leases, records)
                 if setbacks:
-                    log.info("The broker is back.", extra={"source": leases.name})
+                    log.info('The broker is back, for "%s".', name, extra={"source": name})
                 setbacks = 0
             except Exception as error:
+                if setbacks % 30 == 0:
+                    log.warning('Could not receive from "%s": %s.', name, error_code(error), extra={"source": name})
                 setbacks += 1
-                log.warning("Could not receive: %s.", error_code(error), extra={"source": leases.name})
                 if not records:
                     self._stopped.wait(min(0.1 * 2 ** min(setbacks, 10), LONGEST_PAUSE))
             job = self._job(leases, records)
-            if job.records and not self._turns.offer(job, None if job.is_suspect else PATIENCE_SECONDS):
+            job.must_run = self._wires[name].source.ordered
+            if job.records and not self._turns.offer(job):
                 leases.put_back([(each, 0) for each in job.records], have_run=False)
 
     def _fetch(self, leases: Leases, records: list[Any]) -> None:
         """Only a route that takes a batch gains by waiting for one to fill."""
         wire = self._wires[leases.name]
         size, window = getattr(wire.source, "batch_size", 1), getattr(wire.source, "batch_window", 0) * wire.defers
-        count = (size or 10) if wire.defers else min(size or leases.feed.most, self._brisk[leases.name])
+        enough = max(self._brisk[leases.name], getattr(wire.source, "concurrency", 1))
+        count = (size or 10) if wire.defers else min(size or leases.feed.most, enough)
         until, seconds = 0.0, float(POLL_SECONDS)
         while len(records) < count and seconds > 0 and not self._turns.is_stopping:
             leases.hold(more := leases.feed.receive(count - len(records), min(seconds, POLL_SECONDS)))
@@ -138,9 +152,7 @@ class Host:
     def _work(self) -> None:
         while job := self._turns.take():
             self._runner.run(job, self._leases[job.source])
-            each = (time.monotonic() - job.began) / len(job.records)
-            lanes = getattr(self._wires[job.source].source, "concurrency", 1)
-            self._brisk[job.source] = max(
-                min(int(BRISK_SECONDS / max(each, 1e-6)), 4 * self._brisk[job.source], 10_000), lanes
-            )
+            each = max((time.monotonic() - job.began) / len(job.records), 1e-6)
+            most = 1 if job.is_cut else min(int(BRISK_SECONDS / each), 4 * self._brisk[job.source], 10_000)
+            self._brisk[job.source] = max(most, 1)
             self._turns.end(job)

@@ -29,15 +29,16 @@ class Context:
     function_version, memory_limit_in_mb = "$LATEST", 0
     invoked_function_arn = log_group_name = log_stream_name = ""
 
-    def __init__(self, function_name: str, turns: Turns) -> None:
-        self.function_name, self.aws_request_id, self._turns = function_name, random_id(), turns
+    def __init__(self, function_name: str, turns: Turns, job: Job) -> None:
+        self.function_name, self.aws_request_id, self._turns, self._job = function_name, random_id(), turns, job
 
     def get_remaining_time_in_millis(self) -> int:
         return 900_000
 
     @property
     def is_stopping(self) -> bool:
-        return self._turns.is_stopping
+        """Whether no further record is to start."""
+        return self._job.is_cut or (self._turns.is_stopping and not self._job.must_run)
 
 
 class _NoLambda(Aws):
@@ -88,7 +89,7 @@ class Runner:
     def _answer_batch(self, run: _Run, leases: Leases) -> None:
         records = run.job.records
         try:
-            response = self._dispatcher({"Records": list(records)}, Context(self._function, self._turns))
+            response = self._dispatcher({"Records": list(records)}, Context(self._function, self._turns, run.job))
         except Exception as error:  # Of a decorator.
             log_background_failure(error)
             leases.put_back([(each, back_off(each["messageId"], deliveries(each))) for each in records], have_run=True)
@@ -102,7 +103,7 @@ class Runner:
         """For a source that on Lambda is an asynchronous invocation, with Lambda's retries."""
         [record], source = run.job.records, self.wires[run.job.source].source
         try:
-            self._dispatcher(parse(record["body"]), Context(self._function, self._turns))
+            self._dispatcher(parse(record["body"]), Context(self._function, self._turns, run.job))
         except Exception as error:
             failures = [
                 as_final(it._replace(id=record["messageId"], record=record))
@@ -118,7 +119,8 @@ class Runner:
 
     def _provider(self, invocation: Invocation) -> Provider:
         (run := _run.get()).invocations.append(invocation)
-        invocation.inbox = LeasedInbox(run.leases, invocation, lambda: self._turns.is_stopping)
+        invocation.inbox = LeasedInbox(run.leases, invocation, lambda: invocation.context.is_stopping)
+        run.job.shed = lambda: None if (shed := invocation.shed) is None else shed()
         invocation.is_alone = run.job.is_suspect
         return self._broker.provider(invocation)
 

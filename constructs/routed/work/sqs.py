@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from math import ceil
@@ -35,7 +36,8 @@ class SqsBroker:
             deployed = sources_in(
                 self._aws.client("cloudformation").describe_stacks(StackName=settings.stack)["Stacks"][0]
             )
-            self._sources = {each.source: each for each in deployed if each.function == settings.function}
+            function = _meant(settings.function, {each.function for each in deployed})
+            self._sources = {each.source: each for each in deployed if each.function == function}
             if not self._sources:
                 hint = nearest(settings.function, {each.function for each in deployed})
                 raise WorkError(f'{settings.stack} has no function "{settings.function}".{hint}')
@@ -74,6 +76,12 @@ class SqsBroker:
             elif not deployed.queue:
                 subject = f'{route.handler.name} is on the {deployed.kind} source "{name}"'
                 yield f"{route.where}: {subject}, which has no queue, so it stays on Lambda. {remedy}"
+
+
+def _meant(name: str, deployed: Collection[str]) -> str:
+    """A folder's name, such as order_sync, stands for the one construct that is called alike, such as OrderSync."""
+    alike = [each for each in deployed if re.sub("[_-]", "", each).lower() == re.sub("[_-]", "", name).lower()]
+    return alike[0] if len(alike) == 1 else name
 
 
 class SqsFeed:

@@ -20,6 +20,9 @@ from routed.runtime.settle.pool import run_records
 class PerItem:
     """`group_of` is given where order holds within a group. Unless `goes_on`, the first failure ends a lane."""
 
+    _returned: frozenset[int] = frozenset()
+    """The ids of the records that `_shed` has handed back."""
+
     def __init__(
         self,
         invocation: Invocation,
@@ -43,7 +46,7 @@ class PerItem:
         finished: Callable[[Any], None] = self._settled.append
         watched, company = None, None
         if self._inbox:
-            invocation.on_overrun = self._overrun
+            invocation.on_overrun, invocation.shed = self._overrun, self._shed
             if any_redelivered:
                 records = self._history.most_delivered_first()
                 lanes = 1 if self._history.ended_a_process_together() else lanes
@@ -61,7 +64,7 @@ class PerItem:
             run_records(invocation.lanes[0], records, receive, settler)
         if self._failed and self._inbox and not self._ordered:
             self._part_the_spent(receive, settler)
-        invocation.on_overrun = None
+        invocation.on_overrun = invocation.shed = None
         if len(self._settled) == len(records) and not self._closing.locked():
             return []
         if self._inbox and self._closing.acquire(blocking=False):
@@ -125,11 +128,25 @@ class PerItem:
             self._dead_letter(self._inbox, late)
         self._settle_the_rest(self._inbox, stopping=True)
 
+    def _shed(self) -> None:
+        """So that a slow record holds no other. A pool's records look unrun until their outcome is final."""
+        invocation, inbox = self._invocation, self._inbox
+        assert inbox is not None
+        # In the order in which a record passes through them, so that none is missed as it moves on.
+        kept = {id(message.record) for lane in invocation.lanes if (message := lane.message)}
+        kept |= {id(each.record) for each in list(invocation.failures)}
+        if not invocation.as_delivered:  # A decorator may yet fail the invocation.
+            inbox.acknowledge(list(self._settled))
+        if not (self._ordered or invocation.wire.pools):
+            unrun = [each for each in self._unsettled() if id(each) not in kept and id(each) not in self._returned]
+            self._returned |= set(map(id, unrun))
+            inbox.retry_after((each, 0) for each in unrun)
+
     def _settle_the_rest(self, inbox: Inbox, *, stopping: bool) -> None:
         failed = dict(self._failed)
         if not self._ordered:
             self._dead_letter(inbox, list(failed.values()))
-        blamed = {id(failure.record) for failure in failed.values()}
+        blamed = {id(failure.record) for failure in failed.values()} | self._returned
         if waiting := [record for record in self._unsettled() if id(record) not in blamed]:
             log.warning("%d messages wait for time, or for a failed one of their group.", len(waiting))
             self._settled += self._history.spare(waiting)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from routed.registry.delivery import Reject
 from routed.registry.source import Source
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.provider import AwsProvider
@@ -10,7 +11,7 @@ from routed.runtime.aws.sqs import REASON, any_redelivered, attribute_value, bin
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.context import Invocation, Message
 from routed.runtime.route.compiled import CompiledRoute, Pending
-from routed.runtime.route.decoding import as_parsed_by_lambda, json_or_none
+from routed.runtime.route.decoding import as_parsed_by_lambda, json_or_none, text_of
 from routed.runtime.route.serializing import with_key
 from routed.runtime.settle.per_item import PerItem
 from routed.runtime.wires.base import Saved, Wire, detail_type, records_in
@@ -53,8 +54,10 @@ class SqsWire(Wire):
         key: Any = (record.get("messageAttributes") or _NONE).get(self._attribute)
         if key is not None:
             key = key.get("stringValue") or attribute_value(key)
-        # No field of an envelope is in lower case, so most bodies need not be searched.
-        is_object = '{"a' <= body < '{"{'
+        try:  # No field of an envelope is in lower case, so most bodies need not be searched.
+            is_object = '{"a' <= body < '{"{'
+        except TypeError:  # Bytes, which a broker other than SQS can carry.
+            return self._receive_bytes(message, key)
         if not is_object and '"TopicArn"' in body and (envelope := sns_envelope(body)):
             message.notification = envelope
             body = message.body = envelope["Message"]
@@ -64,6 +67,14 @@ class SqsWire(Wire):
         if is_object and (run := self.router.for_objects.get(key)):
             return run(message, body)
         return self.router.deliver(message, body, key)
+
+    def _receive_bytes(self, message: Message, key: Any) -> Pending:
+        message.known_key = key
+        try:
+            text = text_of(message.body)
+        except Reject as problem:
+            return self.router.deliver_unreadable(message, problem, key)
+        return self.router.deliver(message, text, key)
 
     def sample(self, body: str, key: str | None) -> Any:
         if not self._attribute:
@@ -91,7 +102,8 @@ class SqsWire(Wire):
     def envelope(self, message: Message) -> Any:
         if message.notification:
             return message.notification
-        body = json_or_none(message.record["body"]) if '"detail-type"' in message.record["body"] else None
+        text = message.record["body"]
+        body = json_or_none(text) if isinstance(text, str) and '"detail-type"' in text else None
         return body if body and detail_type(body) and "detail" in body else super().envelope(message)
 
     def attempt(self, record: Any) -> int:

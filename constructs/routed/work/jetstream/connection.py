@@ -1,10 +1,13 @@
 """The NATS client, on an event loop of its own: a handler that blocks another must not stop leases being renewed."""
 
 import asyncio
+import re
+import ssl
 import threading
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
 import nats
 from nats.js.api import RetentionPolicy, StreamConfig
@@ -18,6 +21,7 @@ CALL_SECONDS = 10
 DEDUPLICATION_SECONDS = 600
 DEAD_STREAM, DEAD_SUBJECTS, NOTES_STREAM, NOTES_SUBJECTS = "routed_dead", "routed.dead", "routed_notes", "routed.notes"
 _AT_ONCE = 500
+_LASTING = (ssl.SSLCertVerificationError, nats.errors.SecureConnRequiredError, nats.errors.SecureConnWantedError)
 
 
 class Outgoing(NamedTuple):
@@ -34,16 +38,19 @@ class Outgoing(NamedTuple):
 class Connection:
     def __init__(self, url: str, *, is_patient: bool) -> None:
         """A patient one waits for a server that is away, at the start too."""
-        self.name = url.partition("://")[2].rpartition("@")[2]
+        scheme, _, rest = url.partition("://")
+        login, _, self.name = rest.rpartition("@")
+        if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?/?", self.name):
+            raise WorkError("the provider must be written nats://HOST:PORT, with any USER:PASSWORD@ before the host.")
+        user, has_password, password = map(unquote, login.partition(":"))
+        self._login = {"user": user, "password": password} if has_password else {"token": user or None}
         self._loop, self._complaint = asyncio.new_event_loop(), ""
         threading.Thread(target=self._loop.run_forever, name="routed-nats", daemon=True).start()
         self._is_patient = is_patient
         try:
-            self.client = self.wait(self._connect(url), None)
+            self.client = self.wait(self._connect(f"{scheme}://{self.name}"), None)
         except (nats.errors.Error, OSError, ValueError) as error:
-            raise WorkError(
-                f"NATS at {self.name} cannot be reached: {self._complaint or type(error).__name__}."
-            ) from None
+            raise WorkError(f"NATS at {self.name} cannot be reached: {self._complaint or error}.") from None
         self.streams = self.client.jetstream(timeout=CALL_SECONDS / 2)
 
     def wait(self, work: Coroutine[Any, Any, T], seconds: float | None = CALL_SECONDS) -> T:
@@ -94,13 +101,13 @@ class Connection:
             if text != self._complaint and self._is_patient:
                 log.warning("NATS at %s is away: %s.", self.name, text)
             self._complaint = text
-            if not self._is_patient or "authorization" in text.lower():
+            if not self._is_patient or "authorization" in text.lower() or isinstance(error, _LASTING):
                 refused.set()
 
         async def forget() -> None:
             self._complaint = ""
 
-        options: dict[str, Any] = {"error_cb": complain, "reconnected_cb": forget, "ping_interval": 5}
+        options: dict[str, Any] = {"error_cb": complain, "reconnected_cb": forget, "ping_interval": 5, **self._login}
         connecting = asyncio.create_task(nats.connect(url, max_reconnect_attempts=-1, reconnect_time_wait=1, **options))
         either = [connecting, asyncio.create_task(refused.wait())]
         for each in (await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))[1]:

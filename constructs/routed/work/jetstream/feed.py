@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from random import uniform
 from typing import Any
 
 from nats.aio.msg import Msg
@@ -47,7 +48,9 @@ class NatsFeed:
 
     def receive(self, count: int, seconds: float) -> list[Any]:
         """Here are also dealt with those that are not for a handler, or not yet."""
-        messages = self._connection.wait(self._receive(count, min(seconds, 1)), CALL_SECONDS + seconds)
+        # The server counts a redelivery that falls due just as a pull ends, and drops it. Hence the jitter.
+        seconds = min(seconds, uniform(0.7, 0.95))
+        messages = self._connection.wait(self._receive(count, seconds), CALL_SECONDS + seconds)
         records, skipped, early, refused = [], [], [], []
         for message, spared in messages:
             record, headers = self._record(message, spared), message.headers or _NO_HEADERS
@@ -55,14 +58,9 @@ class NatsFeed:
                 skipped.append(record)
             elif forms.NOT_BEFORE in headers and (left := _seconds_left(headers)) > 0:
                 early.append((record, left))
-            elif (
-                record["body"] is None or int(record["attributes"]["ApproximateReceiveCount"]) > self._consumer.backstop
-            ):
-                reason = "the body is not UTF-8 text" if record["body"] is None else _UNSEEN
-                log.error(
-                    "Message %s is rejected: %s", record["messageId"], reason, extra={"source": self._place.source}
-                )
-                refused.append(Failure(record["messageId"], None, refusal(reason), reason, False, 1, record))
+            elif int(record["attributes"]["ApproximateReceiveCount"]) > self._consumer.backstop:
+                log.error("Message %s: %s", record["messageId"], _UNSEEN, extra={"source": self._place.source})
+                refused.append(Failure(record["messageId"], None, refusal(_UNSEEN), _UNSEEN, False, 1, record))
             else:
                 records.append(record)
         if skipped or early or refused:
@@ -107,6 +105,7 @@ class NatsFeed:
         headers = forms.lasting(message.headers)
         identity = f"{self._place.durable}/{failure.id}/{failure.record['attributes']['SentTimestamp']}"
         whole = headers | {forms.MESSAGE_ID: identity, forms.REASON: json.dumps(failure.reason)}
+        whole[forms.WAS] = json.dumps(failure.record["messageId"])
         letter = Outgoing(self._place.dead_subject, message.data, whole)
         return letter if letter.size <= self._client.max_payload else letter._replace(headers=headers)
 
@@ -114,9 +113,9 @@ class NatsFeed:
         deliveries, sequence, _, nanoseconds = _about(message)
         headers = message.headers or _NO_HEADERS
         try:
-            body = message.data.decode()
+            body: str | bytes = message.data.decode()
         except UnicodeDecodeError:
-            body = None
+            body = message.data
         system = {"ApproximateReceiveCount": deliveries, "SentTimestamp": nanoseconds[:-6]}
         record: dict[str, Any] = {
             "messageId": f"{self._place.source}-{sequence}",

@@ -15,6 +15,8 @@ from routed.work.jetstream.connection import DEAD_SUBJECTS, NOTES_SUBJECTS, Outg
 
 MESSAGE_ID, REASON, ONLY_FOR = "Nats-Msg-Id", "Routed-Reason", "Routed-For"
 GROUP, NOT_BEFORE, TYPED = "Routed-Group", "Routed-Not-Before", "Routed-Attributes"
+WAS = "Routed-Was"
+"""Of a dead letter: the id under which it was logged."""
 _NOT_ATTRIBUTES = ("Nats-", "Routed-")
 
 
@@ -103,7 +105,7 @@ def json_in(headers: Mapping[str, str], name: str) -> Any:
 
 def lasting(headers: Mapping[str, str] | None) -> dict[str, str]:
     """Those that a copy keeps."""
-    passing = (REASON, ONLY_FOR, NOT_BEFORE)
+    passing = (REASON, WAS, ONLY_FOR, NOT_BEFORE)
     return {
         name: value for name, value in (headers or {}).items() if name not in passing and not name.startswith("Nats-")
     }

@@ -23,13 +23,8 @@ class NatsStore:
     unseen, missed = 0, False
 
     def __init__(self, connection: Connection, place: Place, wire: type[Wire], layout: Layout) -> None:
-        self._connection, self._streams, self._place, self._wire, self._layout = (
-            connection,
-            connection.streams,
-            place,
-            wire,
-            layout,
-        )
+        self._connection, self._streams = connection, connection.streams
+        self._place, self._wire, self._layout = place, wire, layout
 
     def count(self) -> int:
         return sum((self._state().subjects or {}).values())
@@ -41,7 +36,7 @@ class NatsStore:
             yield [*map(self._letter, messages)]
 
     def remove(self, letters: list[DeadLetter]) -> int:
-        return sum(self._connection.wait(self._streams.delete_msg(DEAD_STREAM, int(each.id))) for each in letters)
+        return sum(self._connection.wait(self._streams.delete_msg(DEAD_STREAM, each.original.seq)) for each in letters)
 
     def explain(self, letter: DeadLetter, reason: str) -> None:
         """A message cannot be changed."""
@@ -77,7 +72,8 @@ class NatsStore:
     def _letter(self, message: Any) -> DeadLetter:
         headers, data = message.headers or {}, message.data or b""
         group = {"MessageGroupId": forms.json_in(headers, forms.GROUP)} if forms.GROUP in headers else {}
-        record = {"messageId": str(message.seq), "body": (text := data.decode(errors="replace")), "attributes": group}
+        name = str(forms.json_in(headers, forms.WAS) or message.seq)
+        record = {"messageId": name, "body": (text := data.decode(errors="replace")), "attributes": group}
         letter = from_record(record | {"messageAttributes": forms.attributes_in(headers)}, self._wire, self._layout)
         reason = forms.json_in(headers, forms.REASON) or "it left no room for a reason, which is in the worker's log"
         return replace(

@@ -1,0 +1,54 @@
+"""The host, on a feed in memory that counts deliveries as a FIFO queue of SQS does."""
+
+import json
+import threading
+import time
+
+from routed import Delivery, EventRegistry, Queue
+from routed.runtime.aws.wiring import Wiring
+from routed.work.broker import Settings
+from routed.work.host import Host
+
+
+class OneGroup:
+    """Both the broker and its feed."""
+
+    most, wiring = 1, Wiring({"q": "q.fifo"})
+
+    def __init__(self, count):
+        self.left, self.deliveries, self.free = list(range(count)), [0] * count, threading.Semaphore()
+
+    def open(self, registries, only):
+        return {"q": self}
+
+    def provider(self, invocation):
+        return self
+
+    def close(self):
+        self.closed = True
+
+    def receive(self, count, seconds):
+        if not (self.free.acquire(timeout=0.5) and self.left):
+            return []
+        self.deliveries[first := self.left[0]] += 1
+        system = {"ApproximateReceiveCount": str(self.deliveries[first]), "MessageGroupId": "g"}
+        origin = {"eventSource": "aws:sqs", "eventSourceARN": "arn:aws:sqs:r:1:q.fifo"}
+        return [{"messageId": str(first), "body": json.dumps({"n": first}), "attributes": system, **origin}]
+
+    def acknowledge(self, records):
+        self.left.pop(0)
+        self.free.release()
+
+
+def test_a_fifo_message_that_an_open_poll_takes_after_the_stop_is_run():
+    registry, ran, broker = EventRegistry(), [], OneGroup(3)
+
+    @registry.on(Queue("q", fifo=True))
+    def work(payload: dict, delivery: Delivery):
+        time.sleep(0.1)  # The next poll is open by now.
+        host.stop()
+        ran.append(payload["n"])
+
+    host = Host([registry], broker, Settings("memory", "f"), concurrency=2)
+    assert (host.run(), broker.closed) == (True, True)
+    assert (ran, broker.left, broker.deliveries) == ([0, 1], [2], [1, 1, 0])
