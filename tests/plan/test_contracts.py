@@ -216,6 +216,7 @@ def test_a_consumer_must_take_all_that_it_took(check, old, new, status, said):
         (model(data=bytes), model(ConfigDict(ser_json_bytes="base64"), data=bytes), 1, "may now be base64url"),
         (point("x", "y"), point("y", "x"), 1, "Keep the order"),
         (model(pet=Cat), model(pet=Cat | Dog), 1, '"pet" may now be Dog, where the contract says Cat'),
+        (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (2, 10)), 1, "widened"),
         (model(at=datetime), model(at=int), 1, '"at" may now be integer'),
     ],
 )

@@ -33,7 +33,15 @@ class OneGroup:
         self.deliveries[first := self.left[0]] += 1
         system = {"ApproximateReceiveCount": str(self.deliveries[first]), "MessageGroupId": "g"}
         origin = {"eventSource": "aws:sqs", "eventSourceARN": "arn:aws:sqs:r:1:q.fifo"}
-        return [{"messageId": str(first), "body": json.dumps({"n": first}), "attributes": system, **origin}]
+        return [
+            {
+                "messageId": str(first),
+                "receiptHandle": str(first),
+                "body": json.dumps({"n": first}),
+                "attributes": system,
+                **origin,
+            }
+        ]
 
     def acknowledge(self, records):
         self.left.pop(0)

@@ -137,6 +137,23 @@ r.register("Job", note, source=Queue("q"))"""
     assert nats.finished("f") == ["ff00None", "inflated"]
 
 
+def test_a_decorator_may_log_the_event_and_pass_on_a_copy(nats):
+    copying = """
+import json
+r.wrap(lambda handler: lambda event, context: handler(json.loads(json.dumps(event)), context))
+def work(payload: dict, delivery: Delivery):
+    if delivery.attempt == 1:
+        raise Retry(after=1)
+    note(payload, delivery)
+r.register("Job", work, source=Queue("q"))"""
+    function_folder(nats.root / "f", NOTE + copying)
+    nats.start("--lease", "600", entry="f").ready()
+    nats.send("q", {"id": "1"}, {"id": "é", "fails_in": "f"})
+    nats.settle("q")
+    [letter] = nats.routed("dlq", "show", "q", "--json")
+    assert (nats.finished("f"), letter["key"], letter["reason"]) == (["1", "é"], "Job", "told to")
+
+
 def test_the_command_sends_counts_and_purges(nats):
     assert "no worker has run" in nats.routed("status", status=2)
     nats.start().ready().end()

@@ -65,11 +65,19 @@ def test_a_batch_fails_item_by_item(system):
 
 
 def test_dead_letters_say_why_and_are_redriven(system):
-    system.send("jobs", b"{", {"id": 5}, {"id": "d1", "do": "fail"}, {"id": "d2", "do": "until-mended"}, {"id": "d3"})
+    system.send(
+        "jobs", b"{", {"id": 5}, {"id": "retry", "do": "fail"}, {"id": "d2", "do": "until-mended"}, {"id": "d3"}
+    )
     system.send("jobs", {"id": "d4"}, key="Jbo")
     system.settle("jobs")
     reasons = system.reasons("jobs")
-    expected = ("JSON", "string_type", "its attempts ran out", "told to", "Jbo")
+    expected = (
+        "JSON",
+        "string_type",
+        "its attempts ran out; the last: the handler asked for a retry",
+        "told to",
+        "Jbo",
+    )
     assert [sum(part in each for each in reasons) for part in expected] == [1] * len(reasons), reasons
     system.mend()
     system.redrive("jobs")

@@ -60,7 +60,7 @@ def send_message(project: Project | None, connect: Callable[[], System], order: 
                 if problem and any(function is each for _, each, _ in takers[index]):
                     which = f"record {index + 1}" if len(messages) > 1 else "it"
                     raise CommandError(
-                        f"nothing was sent: {function.plan.name} would reject {which}: {problem}.", MISUSED
+                        f"nothing was sent: {function.plan.name} would reject {which}: {problem.rstrip('.')}.", MISUSED
                     )
     for send in [_prepared(deployment, order, *each) for each in zip(messages, takers, strict=True)]:
         send()

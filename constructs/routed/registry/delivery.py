@@ -78,6 +78,7 @@ class Retry(RoutedError):
             after = reason
             reason = _ASKED
         super().__init__(reason)
+        self.safe = reason is _ASKED and type(self) is Retry
         seconds = after.total_seconds() if isinstance(after, timedelta) else after
         if seconds is not None and not seconds >= 0:
             raise ValueError(f"Retry(after={after!r}) needs seconds or a timedelta, zero or more")

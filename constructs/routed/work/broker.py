@@ -87,7 +87,7 @@ def check_target(provider: str | None, stack: str | None) -> None:
 def broker_class(url: str) -> Callable[[Settings], Broker]:
     scheme, known = scheme_of(url), _SHIPPED | {each.name: each.value for each in entry_points(group=GROUP)}
     if scheme not in known:
-        raise WorkError(f'there is no provider "{scheme}". There are {quoted(sorted(known))}.')
+        raise WorkError(f'there is no provider "{scheme}". There are {quoted(sorted(known))}, as in nats://HOST:PORT.')
     try:
         found: Callable[[Settings], Broker] = resolve_name(known[scheme])
     except ModuleNotFoundError as error:

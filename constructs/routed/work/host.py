@@ -96,7 +96,7 @@ class Host:
             for job in self._turns.running():
                 if job.is_cut and job.shed:
                     job.shed()
-                elif time.monotonic() - job.began > 2 * BRISK_SECONDS and not self._wires[job.source].defers:
+                elif time.monotonic() - job.began > 2 * BRISK_SECONDS:
                     job.is_cut, self._brisk[job.source] = not job.must_run, 1
 
     def _poll(self, leases: Leases) -> None:
@@ -125,7 +125,8 @@ class Host:
         size, window = getattr(wire.source, "batch_size", 1), getattr(wire.source, "batch_window", 0) * wire.defers
         enough = max(self._brisk[leases.name], getattr(wire.source, "concurrency", 1))
         count = (size or 10) if wire.defers else min(size or leases.feed.most, enough)
-        until, seconds = 0.0, float(POLL_SECONDS)
+        # A poll ahead of time is over before a slow batch is shed, so that it does not take that back.
+        until, seconds = 0.0, POLL_SECONDS if self._turns.has_a_runner(leases.name) else BRISK_SECONDS
         while len(records) < count and seconds > 0 and not self._turns.is_stopping:
             leases.hold(more := leases.feed.receive(count - len(records), min(seconds, POLL_SECONDS)))
             records += more

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from routed.runtime.aws.client import error_code
@@ -13,18 +14,22 @@ from routed.runtime.report.logs import log
 from routed.work.broker import Delays, Feed
 
 T = TypeVar("T")
+_receipt = itemgetter("receiptHandle")
 
 
 class Leases:
-    """A record is let go under the lock that renews leases, so that no renewal can follow its back-off."""
+    """A record is let go under the lock that renews leases, so that no renewal can follow its back-off.
+
+    Records go by their receipts, since a decorator may hand the dispatcher copies.
+    """
 
     def __init__(self, name: str, feed: Feed, notes: Notes) -> None:
         self.name, self.feed, self.notes = name, feed, notes
-        self._held: dict[int, Any] = {}
+        self._held: dict[str, Any] = {}
         self._lock = threading.Lock()
 
     def hold(self, records: Sequence[Any]) -> None:
-        self._held.update(zip(map(id, records), records, strict=True))
+        self._held.update(zip(map(_receipt, records), records, strict=True))
 
     def extend(self) -> None:
         with self._lock:
@@ -34,15 +39,15 @@ class Leases:
     def let_go(self, records: Iterable[Any]) -> list[Any]:
         """Returns those that were still held."""
         with self._lock:
-            return [each for each in records if self._held.pop(id(each), None)]
+            return [held for each in records if (held := self._held.pop(each.get("receiptHandle"), None))]
 
     def acknowledge(self, records: Iterable[Any]) -> None:
         if held := self.let_go(records):
             self.trying("acknowledge", self.feed.acknowledge, held)
 
     def put_back(self, delays: Delays, *, have_run: bool) -> None:
-        held = set(map(id, self.let_go(record for record, _ in delays)))
-        if delays := [each for each in delays if id(each[0]) in held]:
+        seconds = {record.get("receiptHandle"): each for record, each in delays}
+        if delays := [(each, seconds[_receipt(each)]) for each in self.let_go(record for record, _ in delays)]:
             self.trying("put messages back", self.feed.retry_after if have_run else self.feed.give_back, delays)
 
     def trying(self, what: str, call: Callable[..., T], *arguments: Any) -> T | None:
@@ -82,6 +87,9 @@ class LeasedInbox:
     def retry_after(self, delays: Iterable[tuple[Any, float]]) -> None:
         failed, every = {id(each.record) for each in self._invocation.failures}, list(delays)
         unrun = [(record, seconds) for record, seconds in every if id(record) not in failed]
+        for record, _ in () if self._invocation.wire.source.ordered else unrun:
+            if self._invocation.wire.attempt(record) == 1:  # Giving it back is free, so it needs no note of that.
+                self.notes.forget(record["messageId"])
         self._leases.put_back([each for each in every if id(each[0]) in failed], have_run=True)
         self._leases.put_back([(record, 0) for record, _ in unrun] if self._is_stopping() else unrun, have_run=False)
 

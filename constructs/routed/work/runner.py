@@ -89,7 +89,9 @@ class Runner:
     def _answer_batch(self, run: _Run, leases: Leases) -> None:
         records = run.job.records
         try:
-            response = self._dispatcher({"Records": list(records)}, Context(self._function, self._turns, run.job))
+            response = self._dispatcher(
+                {"Records": [*map(dict, records)]}, Context(self._function, self._turns, run.job)
+            )
         except Exception as error:  # Of a decorator.
             log_background_failure(error)
             leases.put_back([(each, back_off(each["messageId"], deliveries(each))) for each in records], have_run=True)

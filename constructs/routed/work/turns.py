@@ -52,6 +52,10 @@ class Turns:
         with self._changed:
             return self._running[:]
 
+    def has_a_runner(self, source: str) -> bool:
+        with self._changed:
+            return not self._in_the_way(source)
+
     def await_room(self, source: str, is_brisk: Callable[[], bool]) -> bool:
         """Until a batch that is fetched now would soon run. False once the host is stopping."""
         with self._changed:
@@ -93,11 +97,14 @@ class Turns:
     def _has_room(self, source: str, is_brisk: bool) -> bool:
         if any(each.is_suspect for each in (*self._running, *self._waiting)):
             return False
-        own = [each for each in self._running if each.source == source]
-        in_the_way = own if len(own) >= self.limits[source] else self._running * (len(self._running) >= self._runners)
+        in_the_way = self._in_the_way(source)
         # A source of quick messages is fetched ahead. And no source waits for ever behind a busy one.
         soon_over = (each for each in in_the_way if is_brisk or each.source != source)
         return not in_the_way or any(time.monotonic() - each.began < BRISK_SECONDS for each in soon_over)
+
+    def _in_the_way(self, source: str) -> list[Job]:
+        own = [each for each in self._running if each.source == source]
+        return own if len(own) >= self.limits[source] else self._running * (len(self._running) >= self._runners)
 
     def _next(self) -> Job | None:
         waiting = [each for each in self._waiting if not self._is_called_off(each)]

@@ -94,8 +94,11 @@ class _Whole(GenerateJsonSchema):
             yield NAMES, [".".join(map(str, each)) for each in paths]
 
     def _limits(self, schema: Any) -> dict[str, Any]:
-        names = [*_LIMITS, *(_BOUNDS if schema.get("type") in _TEMPORAL else ())]
-        given = {name: schema.get(name) for name in (names if self.mode == "validation" else _DIGITS)}
+        names = [
+            *(_LIMITS if self.mode == "validation" else _DIGITS),
+            *(_BOUNDS if schema.get("type") in _TEMPORAL else ()),
+        ]
+        given = {name: schema.get(name) for name in names}
         if self.mode == "validation" and schema.get("config", {}).get("strict"):
             given["strict"] = True
         if None not in (digits := [given[name] for name in _DIGITS]):

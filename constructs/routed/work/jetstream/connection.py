@@ -94,9 +94,11 @@ class Connection:
             self.wait(self.client.close(), 2)
 
     async def _connect(self, url: str) -> Any:
-        refused = asyncio.Event()
+        refused, is_up = asyncio.Event(), False
 
         async def complain(error: Exception) -> None:
+            if refused.is_set() and not is_up:  # What follows a refusal only hides it.
+                return
             text = str(error) if isinstance(error, nats.errors.Error) else type(error).__name__
             if text != self._complaint and self._is_patient:
                 log.warning("NATS at %s is away: %s.", self.name, text)
@@ -114,4 +116,5 @@ class Connection:
             each.cancel()
         if not connecting.done():
             raise ConnectionError
+        is_up = True
         return connecting.result()

@@ -82,7 +82,10 @@ class NatsFeed:
 
     def give_back(self, delays: Delays) -> None:
         """JetStream counts every delivery, so a note says how many of them were none."""
-        notes = [Outgoing(self._note(each), str(each.get("spared", 0) + 1).encode(), {}) for each, _ in delays]
+        notes = [
+            Outgoing(self._note(each["receiptHandle"]), str(each.get("spared", 0) + 1).encode(), {})
+            for each, _ in delays
+        ]
         self._connection.publish(notes)
         self.retry_after(delays)
 
@@ -101,17 +104,16 @@ class NatsFeed:
 
     def _letter(self, failure: Failure) -> Outgoing:
         """With its reason, if the server has room for that."""
-        message: Msg = failure.record["receiptHandle"]
-        headers = forms.lasting(message.headers)
+        headers, body = forms.lasting(failure.record["headers"]), failure.record["body"]
         identity = f"{self._place.durable}/{failure.id}/{failure.record['attributes']['SentTimestamp']}"
         whole = headers | {forms.MESSAGE_ID: identity, forms.REASON: json.dumps(failure.reason)}
         whole[forms.WAS] = json.dumps(failure.record["messageId"])
-        letter = Outgoing(self._place.dead_subject, message.data, whole)
+        letter = Outgoing(self._place.dead_subject, body.encode() if isinstance(body, str) else body, whole)
         return letter if letter.size <= self._client.max_payload else letter._replace(headers=headers)
 
     def _record(self, message: Msg, spared: int) -> dict[str, Any]:
-        deliveries, sequence, _, nanoseconds = _about(message)
-        headers = message.headers or _NO_HEADERS
+        deliveries, sequence, _, nanoseconds = _about(message.reply)
+        headers = message.headers or {}
         try:
             body: str | bytes = message.data.decode()
         except UnicodeDecodeError:
@@ -119,7 +121,8 @@ class NatsFeed:
         system = {"ApproximateReceiveCount": deliveries, "SentTimestamp": nanoseconds[:-6]}
         record: dict[str, Any] = {
             "messageId": f"{self._place.source}-{sequence}",
-            "receiptHandle": message,
+            "receiptHandle": message.reply,
+            "headers": headers,
             "body": body,
             "attributes": system,
             "messageAttributes": forms.attributes_in(headers),
@@ -136,17 +139,14 @@ class NatsFeed:
             return headers[forms.ONLY_FOR] != self._place.durable
         return self._filters and self._consumer.source.filters_out(None, filterable(record["messageAttributes"]))
 
-    def _note(self, record: Any) -> str:
-        return self._note_of(record["receiptHandle"])
-
-    def _note_of(self, message: Msg) -> str:
-        _, sequence, _, nanoseconds = _about(message)
+    def _note(self, receipt: str) -> str:
+        _, sequence, _, nanoseconds = _about(receipt)
         return self._place.note_subject(f"{sequence}-{nanoseconds}")
 
     def _reply(self, replies: Iterable[tuple[Any, bytes]]) -> None:
         async def send() -> None:
             for record, data in replies:
-                await self._client.publish(record["receiptHandle"].reply, data)
+                await self._client.publish(record["receiptHandle"], data)
 
         self._connection.wait(send())
 
@@ -179,7 +179,7 @@ class NatsFeed:
                 await self._pull(request, seconds + 2)
         self._is_lost = False
         taken, self._arrived = self._arrived[:count], self._arrived[count:]
-        again = [each for each in taken if _about(each)[0] != "1"]
+        again = [each for each in taken if _about(each.reply)[0] != "1"]
         spared = (
             dict(zip(map(id, again), await asyncio.gather(*map(self._spared, again)), strict=True)) if again else {}
         )
@@ -209,16 +209,18 @@ class NatsFeed:
 
     async def _spared(self, message: Msg) -> int:
         with suppress(NotFoundError):
-            return int((await self._streams.get_last_msg(NOTES_STREAM, self._note_of(message))).data or 0)
+            return int((await self._streams.get_last_msg(NOTES_STREAM, self._note(message.reply))).data or 0)
         return 0
 
     async def _forget(self, records: list[Any]) -> None:
-        await asyncio.gather(*(self._streams.purge_stream(NOTES_STREAM, subject=self._note(each)) for each in records))
+        await asyncio.gather(
+            *(self._streams.purge_stream(NOTES_STREAM, subject=self._note(each["receiptHandle"])) for each in records)
+        )
 
 
-def _about(message: Msg) -> list[str]:
+def _about(receipt: str) -> list[str]:
     """Its deliveries, its place in the stream and in the consumer, and when it was stored."""
-    parts = message.reply.split(".")
+    parts = receipt.split(".")
     return parts[4:8] if len(parts) == 9 else parts[6:10]
 
 
