@@ -50,7 +50,8 @@ class Connection:
         try:
             self.client = self.wait(self._connect(f"{scheme}://{self.name}"), None)
         except (nats.errors.Error, OSError, ValueError) as error:
-            raise WorkError(f"NATS at {self.name} cannot be reached: {self._complaint or error}.") from None
+            what = "refused the user, password or token" if "Authorization" in self._complaint else "cannot be reached"
+            raise WorkError(f"NATS at {self.name} {what}: {self._complaint or error}.") from None
         self.streams = self.client.jetstream(timeout=CALL_SECONDS / 2)
 
     def wait(self, work: Coroutine[Any, Any, T], seconds: float | None = CALL_SECONDS) -> T:
