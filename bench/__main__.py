@@ -2,17 +2,16 @@
 
 import os
 import platform
+import subprocess
 import sys
-from importlib import import_module
 from importlib.metadata import version
 
 SECTIONS = ("records", "http", "waiting", "aws_calls", "harness", "storm", "cold_start", "synth", "commands", "worker")
 
+if not set(chosen := sys.argv[1:] or SECTIONS) <= set(SECTIONS):
+    sys.exit(f"The sections are {', '.join(SECTIONS)}.")
 packages = ", ".join(f"{name} {version(name)}" for name in ("pydantic", "aws-lambda-powertools", "aws-cdk-lib"))
-print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores; {packages}")
-for section in sys.argv[1:] or SECTIONS:
-    if section not in SECTIONS:
-        sys.exit(f"The sections are {', '.join(SECTIONS)}.")
-    module = import_module(f"bench.{section}")
-    print(f"\n{module.__doc__}", flush=True)
-    module.run()
+print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores; {packages}", flush=True)
+for section in chosen:  # Each in its own process, since what ran before changes how Python specializes the code.
+    code = f"from bench import {section} as it; print(); print(it.__doc__, flush=True); it.run()"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -29,7 +29,7 @@ from routed.runtime.route.schema import Traits
 MAX_ERRORS = 200_000
 """Pydantic gathers every error, at some 600 bytes each. A body that could have more meets the outline first."""
 _EXTRA = ("extra_forbidden", "unexpected_keyword_argument")
-_STRING_FIELD = re.compile(r'"([\w-]+)": ?"[^"\\]*"([,}])')
+_STRING_FIELD = re.compile(r'"([^"]+)": ?"[^"\\]*"([,}])')
 
 
 class PayloadReader:
