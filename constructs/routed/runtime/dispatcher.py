@@ -16,7 +16,6 @@ from routed.runtime.report.logs import install_log_context
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.route.services import Services
 from routed.runtime.wires.base import Match, Wire, wire_class
-from routed.runtime.wrapping import wrapped
 from routed.sources.defaults import admitted, possible_sources
 
 
@@ -56,7 +55,11 @@ class Dispatcher:
         }
         self._by_sender: dict[str, Wire] = {}
         decorators = [*dict.fromkeys(each for registry in converted for each in registry.wrappers)]
-        self._wrapped = wrapped(self, decorators, self._wire_of) if decorators else None
+        self._wrapped = None
+        if decorators:
+            from routed.runtime.wrapping import wrapped
+
+            self._wrapped = wrapped(self, decorators, self._wire_of)
 
     def __call__(self, event: Any, context: Any = None, as_delivered: Mapping[str, Any] | None = None) -> Any:
         """Only the innermost of the user's decorators gives `as_delivered`."""

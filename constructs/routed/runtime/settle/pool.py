@@ -17,23 +17,18 @@ from routed.runtime.provider import Failure
 from routed.runtime.report.failures import Company, failure_like, note_failure
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.settle.attempts import HAND_BACK_SECONDS, UNLIMITED
-from routed.runtime.settle.lanes import Receive, Settler, drive, run_lane
+from routed.runtime.settle.lanes import Receive, Settler, drive
 
 _ONLY_FIRST = (
     "middleware acknowledged a batch that its handler did not finish, and it speaks only for the first message"
 )
 
 
-def run_records(lane: Lane, records: Iterable[Any], receive: Receive, settler: Settler) -> None:
-    if lane.invocation.wire.pools:
-        try:
-            return drive(_Pool(lane, settler).work(records, receive))
-        finally:
-            lane.message = lane.sharing = None
-    if holds := settler.holds:
-        records = (record for record in records if not holds(record))
-    paced = lane.invocation.deadline.paced(records, lane)
-    return run_lane(lane, paced, settler.watched or receive, settler.finished, settler.failed)
+def run_pool(lane: Lane, records: Iterable[Any], receive: Receive, settler: Settler) -> None:
+    try:
+        drive(_Pool(lane, settler).work(records, receive))
+    finally:
+        lane.message = lane.sharing = None
 
 
 class _Setback:
