@@ -90,6 +90,7 @@ def test_the_layer_has_the_targets_wheels_and_only_the_runtime(machine):
         "registry",
         "runtime",
         "sources",
+        "work",
     }
     assert {each.name for each in python.glob("routed/sources/*/*.py")} == {
         "__init__.py",

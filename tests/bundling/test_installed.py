@@ -52,7 +52,7 @@ def test_init_writes_a_project_that_passes_and_synthesizes(tmp_path, publish):
     run(tools / "routed", "init", project, cwd=tmp_path)
 
     assert f"routed-function[test] @ {url}" in (project / "pyproject.toml").read_text()
-    assert "4 passed" in run(tools / "pytest", cwd=project)
+    assert "5 passed" in run(tools / "pytest", cwd=project)
     run(tools / "python", "app.py", cwd=project, CDK_OUTDIR="cdk.out")
     assert "AWS::SQS::Queue" in (project / "cdk.out/MyShop.template.json").read_text()
     assert len(list(project.glob("cdk.out/asset.*/python/routed/runtime/entry.py"))) == 1

@@ -16,7 +16,8 @@ from routed.runtime.provider import DeadLetterStore, Failure
 from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import Pending
 from routed.runtime.settle.attempts import KILLED, TIMED_OUT, Cut, age, as_final, asked_delay, narrowed
-from routed.runtime.settle.lanes import Receive, Settler, run_records
+from routed.runtime.settle.lanes import Receive, Settler
+from routed.runtime.settle.running import run_records
 
 LONGEST_WAIT = 60
 _SUSPECT_AFTER = 10

@@ -30,17 +30,6 @@ class Settler(NamedTuple):
     """Whether a record waits behind a failed one."""
 
 
-def run_records(lane: Lane, records: Iterable[Any], receive: Receive, settler: Settler) -> None:
-    if lane.invocation.wire.pools:
-        from routed.runtime.settle.pool import run_pool
-
-        return run_pool(lane, records, receive, settler)
-    if holds := settler.holds:
-        records = (record for record in records if not holds(record))
-    paced = lane.invocation.deadline.paced(records, lane)
-    return run_lane(lane, paced, settler.watched or receive, settler.finished, settler.failed)
-
-
 def run_lane(
     lane: Lane,
     records: Iterable[Any],

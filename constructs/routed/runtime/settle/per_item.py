@@ -13,7 +13,8 @@ from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import Pending
 from routed.runtime.settle.attempts import HAND_BACK_SECONDS, TIMED_OUT, Cut, as_final, narrowed
 from routed.runtime.settle.history import History
-from routed.runtime.settle.lanes import Receive, Settler, run_records, share_out
+from routed.runtime.settle.lanes import Receive, Settler, share_out
+from routed.runtime.settle.running import run_records
 
 
 class PerItem:

@@ -6,7 +6,8 @@ from typing import Any
 from routed.runtime.context import Halt, Invocation, Message
 from routed.runtime.provider import Failure
 from routed.runtime.report.failures import note_failure, raisable
-from routed.runtime.settle.lanes import Receive, Settler, drive, run_records
+from routed.runtime.settle.lanes import Receive, Settler, drive
+from routed.runtime.settle.running import run_records
 
 
 def settle_by_reply(invocation: Invocation, records: Iterable[Any], receive: Receive) -> Any:
