@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from routed.cli.observer.sitecustomize import stamp
 from routed.cli.project import Project
 from tests.support.projects import function_folder, write
 
@@ -88,3 +89,13 @@ def test_other_files_and_a_handlers_code_do_not_and_its_line_is_current(root):
 
     runs, function = runs_after(root, edit)
     assert (runs, function.plan.routes[0].where) == (1, "f/registry.py:8")
+
+
+def test_a_package_that_uv_links_elsewhere_has_not_changed(tmp_path):
+    installed = write(tmp_path, {"site-packages/a.py": ""}) / "site-packages/a.py"
+    before = stamp("read", str(installed))
+    time.sleep(0.02)
+    (tmp_path / "link.py").hardlink_to(installed)
+    assert stamp("read", str(installed)) == before
+    installed.write_text("a = 1")
+    assert stamp("read", str(installed)) != before

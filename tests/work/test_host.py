@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 
 from routed import Delivery, EventRegistry, Queue
 from routed.runtime.aws.wiring import Wiring
@@ -17,6 +16,7 @@ class OneGroup:
 
     def __init__(self, count):
         self.left, self.deliveries, self.free = list(range(count)), [0] * count, threading.Semaphore()
+        self.is_polled = threading.Event()
 
     def open(self, registries, only):
         return {"q": self}
@@ -28,8 +28,9 @@ class OneGroup:
         self.closed = True
 
     def receive(self, count, seconds):
-        if not (self.free.acquire(timeout=0.5) and self.left):
-            return []
+        if any(self.deliveries):
+            self.is_polled.set()
+        assert self.free.acquire(timeout=10)
         self.deliveries[first := self.left[0]] += 1
         system = {"ApproximateReceiveCount": str(self.deliveries[first]), "MessageGroupId": "g"}
         origin = {"eventSource": "aws:sqs", "eventSourceARN": "arn:aws:sqs:r:1:q.fifo"}
@@ -53,7 +54,7 @@ def test_a_fifo_message_that_an_open_poll_takes_after_the_stop_is_run():
 
     @registry.on(Queue("q", fifo=True))
     def work(payload: dict, delivery: Delivery):
-        time.sleep(0.1)  # The next poll is open by now.
+        assert ran or broker.is_polled.wait(10)
         host.stop()
         ran.append(payload["n"])
 

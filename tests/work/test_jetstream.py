@@ -85,7 +85,7 @@ def test_a_renewal_does_not_overwrite_a_back_off(nats):
 
 
 def test_three_workers_make_one_tick(nats):
-    due = datetime.now(UTC) + timedelta(seconds=6)
+    due = datetime.now(UTC) + timedelta(seconds=10)
     schedule = f'Schedule("at({due:%Y-%m-%dT%H:%M:%S})", detail={{"id": "tick"}})'
     function_folder(nats.root / "f", f'{NOTE}r.register("Tick", note, source={schedule})')
     workers = [nats.start(entry="f") for _ in range(3)]

@@ -107,7 +107,7 @@ def test_a_handler_that_outlasts_its_lease_runs_once(worked):
 def test_a_slow_message_holds_up_no_other(worked):
     worked.send("once", *({"id": f"quick{n}"} for n in range(30)))  # So that it takes many at a time.
     worked.settle("once")
-    worked.send("once", {"id": "f1"}, {"id": "f2", "seconds": 5}, {"id": "f3"}, {"id": "f4"})
+    worked.send("once", {"id": "f1"}, {"id": "f2", "seconds": 8}, {"id": "f3"}, {"id": "f4"})
     eventually(lambda: worked.held("once") <= 1)
     assert worked.finished("once", "f") == ["f1#1", "f3#1", "f4#1"]
     worked.settle("once")

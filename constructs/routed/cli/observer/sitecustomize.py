@@ -39,9 +39,9 @@ def stamp(way: str, path: str) -> Any:
         about = _stat(path)
     except (OSError, ValueError):
         return None
-    return (
-        "folder" if stat.S_ISDIR(about.st_mode) else [about.st_size, about.st_mtime_ns, about.st_ctime_ns, about.st_ino]
-    )
+    # uv links an installed file into each environment that has it, which changes its ctime.
+    changed = about.st_mtime_ns if "site-packages" in path else about.st_ctime_ns
+    return "folder" if stat.S_ISDIR(about.st_mode) else [about.st_size, about.st_mtime_ns, changed, about.st_ino]
 
 
 class _Observer:
