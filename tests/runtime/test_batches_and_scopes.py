@@ -6,6 +6,7 @@ import logging
 import threading
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import product
 
 import pytest
 
@@ -97,6 +98,29 @@ def test_items_that_the_handler_never_reached_come_again(source, looks_first, by
     harness.send("q", *items("ok", "reject", "ok", "ok"))
     harness.advance(DAY)
     assert (sorted(done), dead(harness)) == (["0", "2", "3"], ["1"])
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+@pytest.mark.parametrize("by_index", [False, True])
+@pytest.mark.parametrize("source", [Queue("q"), Queue("q", fifo=True), Stream("q")], ids=repr)
+def test_so_do_those_of_a_loop_from_the_end(source, by_index, leaves):
+    def body(some):
+        places = range(len(some))[::-1]
+        for index, item in zip(places, map(some.__getitem__, places) if by_index else reversed(some), strict=True):
+            if item.do == "ok":
+                done.add(item.id)
+                continue
+            some.fail(index, Reject("no") if item.do == "reject" else Retry())
+            if leaves:
+                break
+
+    for steps in product(["ok", "reject", "retry"], repeat=3):
+        done = set()
+        harness, _ = batched(source, body)
+        harness.send("q", *items(*steps))
+        harness.advance(DAY)
+        sound = {str(index) for index, each in enumerate(steps) if each == "ok"}
+        assert (done, set(dead(harness))) == (sound, set("012") - sound), steps
 
 
 @pytest.mark.parametrize(

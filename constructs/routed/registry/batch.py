@@ -19,7 +19,9 @@ class Batch(Sequence[T_co]):
         self.failures: dict[int, BaseException] = {}
         """By index."""
         self._loops: list[Iterator[T_co]] = []
+        self._reversed_loops: list[Iterator[T_co]] = []
         self._indexed = self._last_indexed = 0
+        self._lowest_indexed = len(payloads)
 
     def fail(self, index: int, error: BaseException | Callable[[], BaseException]) -> None:
         """Fail one item, as if a handler of its own had raised `error`."""
@@ -31,11 +33,14 @@ class Batch(Sequence[T_co]):
         self.failures.setdefault(range(len(self))[index], error)
 
     @property
-    def reached(self) -> int:
-        """How far the handler got, if it left its loop after a failure. It cannot have handled the rest."""
+    def reached(self) -> range:
+        """The items that the handler got to. If it left its loop after a failure, it cannot have handled the rest."""
+        lowest = [*map(length_hint, self._reversed_loops), *[self._lowest_indexed] * (not self._loops)]
+        first = max((each for each in lowest if each in self.failures), default=0)
         stops = [self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
         furthest = max([self._indexed, *stops]) if self.failures else 0
-        return min([furthest or len(self), *(stop for stop in stops if stop - 1 in self.failures)])
+        end = min([furthest or len(self), *(stop for stop in stops if stop - 1 in self.failures)])
+        return range(first, max(end, min(self.failures, default=0) + 1))
 
     def __len__(self) -> int:
         return len(self._payloads)
@@ -43,6 +48,10 @@ class Batch(Sequence[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         self._loops.append(loop := iter(self._payloads))
         self._last_indexed = 0
+        return loop
+
+    def __reversed__(self) -> Iterator[T_co]:
+        self._reversed_loops.append(loop := reversed(self._payloads))
         return loop
 
     @overload
@@ -55,6 +64,7 @@ class Batch(Sequence[T_co]):
         read = range(len(self))[index]
         self._indexed = max(self._indexed, (read if isinstance(read, int) else max(read, default=-1)) + 1)
         self._last_indexed = read + 1 if isinstance(read, int) else 0
+        self._lowest_indexed = min([self._lowest_indexed, *([read] if isinstance(read, int) else read)])
         return self._payloads[index]
 
     def __repr__(self) -> str:

@@ -148,7 +148,10 @@ class PerItem:
             self._dead_letter(inbox, list(failed.values()))
         blamed = {id(failure.record) for failure in failed.values()} | self._returned
         if waiting := [record for record in self._unsettled() if id(record) not in blamed]:
-            log.warning("%d messages wait for time, or for a failed one of their group.", len(waiting))
+            log.warning(
+                "%d messages will come again: they were not reached, or wait behind a failed one of their group.",
+                len(waiting),
+            )
             self._settled += self._history.spare(waiting)
         if stopping:
             inbox.acknowledge(list(self._settled))

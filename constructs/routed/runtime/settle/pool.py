@@ -199,11 +199,15 @@ class _Pool:
 
     def _note_verdicts(self, batch: Batch[Any], items: list[Message]) -> None:
         company, group_of, blocked = Company(items), self._settler.group_of, set()
-        reached = max(batch.reached, min(batch.failures) + 1)
+        reached = batch.reached
+        if reached.start:  # Those before it are not behind a failure, so only smaller company lets them through.
+            skipped = _Setback(batch.failures[reached.start], items[0], company, reached.start + 1)
+            for owner in (each.whole or each for each in items[: reached.start]):
+                owner.setback = owner.setback or skipped
         for index, item in enumerate(items):
             owner, error = item.whole or item, batch.failures.get(index)
             group = group_of(item.record) if group_of else id(owner)
-            if group in blocked or (error is None and index >= reached):
+            if group in blocked or (error is None and index >= reached.stop):
                 owner.setback = owner.setback or _HELD
             elif error is not None:
                 owner.setback = owner.setback or _Setback(error, item, company)
