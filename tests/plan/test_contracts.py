@@ -2,21 +2,25 @@
 
 import json
 import subprocess
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Literal, NamedTuple
 
 import pytest
+from annotated_types import Predicate
 from openapi_spec_validator import validate
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     AliasPath,
+    AwareDatetime,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     Json,
+    PastDate,
     create_model,
     field_validator,
 )
@@ -120,8 +124,35 @@ def point(*names):
     return model(at=NamedTuple("Point", [(name, int) for name in names]))
 
 
-ID = model(id=str)
+def keep(value):
+    return value
+
+
+def late(kind, option, *values, validator=AfterValidator):
+    """Models whose constraint follows a validator."""
+    return [model(v=Annotated[kind, validator(keep), Field(**{option: each})]) for each in values]
+
+
+def counted_in(setting, *units):
+    return [model(ConfigDict(**{setting: each}), at=(datetime, Field(gt=Y2020))) for each in units]
+
+
+ID, Y2020, Y2021 = model(id=str), datetime(2020, 1, 1), datetime(2021, 1, 1)
 RECEIVED = [
+    (*late(int, "gt", 1, 2), 1, "narrowed from at least 2 to at least 3"),
+    (*late(int, "gt", 2, 1), 0, "No breaking"),
+    (*late(int | None, "le", 2, 1, validator=BeforeValidator), 1, "narrowed"),
+    (*late(datetime, "gt", Y2020, Y2021), 1, "narrowed from above 2020"),
+    (*late(datetime, "gt", Y2021, Y2020), 0, "No breaking"),
+    (*late(datetime, "gt", Y2021.replace(tzinfo=UTC), Y2020), 0, "only one has a time zone"),
+    (*late(timedelta, "lt", 100, 10), 1, "from below PT1M40S to below PT10S"),
+    (*late(Decimal, "max_digits", 5, 4), 1, "narrowed"),
+    (*late(set[int], "max_length", 5, 4), 1, "maxItems 4"),
+    (*late(dict[str, int], "min_length", 1, 2), 1, "minProperties 2"),
+    (*late(str, "pattern", None, "^a"), 1, "narrowed from no pattern"),
+    (*late(int | float, "gt", 1, 2), 0, '"v" passes through gt=2'),
+    (model(v=int), model(v=Annotated[int, Predicate(keep)]), 0, '"v" passes through keep'),
+    (*counted_in("val_temporal_unit", "milliseconds", "seconds"), 1, "took milliseconds, and now takes seconds"),
     (ID, model(id=str, note=(str, "")), 0, "The app has changed"),
     (ID, model(id=str | int), 0, "No breaking"),
     (model(id=str, note=str), ID, 0, "No breaking"),
@@ -129,12 +160,12 @@ RECEIVED = [
     (ID, model(id=str, note=str), 1, '"note" is new and required. Give it a default'),
     (ID, model(id=str, note=str), 1, 'Would break: {"id": "x"}'),
     (model(id=(str, "")), ID, 1, '"id" had a default'),
-    (ID, model(id=(str, Field(alias="orderId"))), 1, '"orderId" is no longer read from "id"'),
+    (ID, model(id=(str, Field(alias="orderId"))), 1, '"id" is no longer read, and "orderId" is required'),
     (
         model(ConfigDict(populate_by_name=True), id=(str, Field(alias="k"))),
         model(id=(str, Field(alias="k"))),
         1,
-        'no longer read from "id"',
+        '"id" is no longer read',
     ),
     (ID, model(id=str, n=SkipJsonSchema[int]), 1, '"n" is new and required'),
     (model(n=int), model(n=Annotated[int, WithJsonSchema({"type": "string"})]), 0, "No breaking"),
@@ -155,7 +186,7 @@ RECEIVED = [
             for it in (True, False)
         ),
         1,
-        'no longer read from "k"',
+        '"k" is no longer read',
     ),
     (model(n=int), model(n=(int, Field(json_schema_extra={"maximum": 3}))), 0, "No breaking"),
     (model(id=(str, Field(validation_alias=AliasPath("x", "id")))), model(x=ID), 0, "not judged"),
@@ -164,7 +195,7 @@ RECEIVED = [
         model(at=(date, Field(ge=date(2020, 1, 1)))),
         model(at=(date, Field(gt=date(2020, 1, 1)))),
         1,
-        "from at least 2020-01-01 to after 2020-01-01",
+        "from at least 2020-01-01 to above 2020-01-01",
     ),
     (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (2, 10)), 0, "No breaking"),
     (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (10, 2)), 1, "narrowed"),
@@ -217,6 +248,13 @@ def test_a_consumer_must_take_all_that_it_took(check, old, new, status, said):
         (point("x", "y"), point("y", "x"), 1, "Keep the order"),
         (model(pet=Cat), model(pet=Cat | Dog), 1, '"pet" may now be Dog, where the contract says Cat'),
         (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (2, 10)), 1, "widened"),
+        (*late(int, "gt", 2, 1), 1, "widened"),
+        (*late(int | float, "gt", 2, 1), 0, "passes through gt=1"),
+        (model(at=AwareDatetime), model(at=datetime), 1, "widened from aware times to any time"),
+        (model(at=datetime), model(at=AwareDatetime), 0, "No breaking"),
+        (model(at=PastDate), model(at=date), 1, "widened from the past"),
+        (*counted_in("ser_json_temporal", "seconds", "milliseconds"), 1, "may now be milliseconds"),
+        (*[model(ConfigDict(ser_json_timedelta="float"), v=(timedelta, Field(gt=timedelta())))] * 2, 0, "No breaking"),
         (model(at=datetime), model(at=int), 1, '"at" may now be integer'),
     ],
 )
@@ -302,6 +340,8 @@ def any_page(page: str = ""): ...
         ),
         (*(function((None, Post("/"), None, each)) for each in (raw, text)), 1, "from any bytes to UTF-8 text"),
         (function(A, B), function(("A", Queue("q", on_unknown="discard"), Item)), 1, "would be discarded"),
+        (*(function((None, Stream("s"), each)) for each in (bytes, str)), 1, "a record need not be text"),
+        (*(function((None, Stream("s"), each)) for each in (str, bytes)), 0, "No breaking"),
         (get("/a", paged), get("/b", paged), 1, "the route is gone"),
         (get("/a", paged, public=True), get("/a", paged), 1, "it is no longer public"),
         (get("/a", paged), get("/a", paged, scopes=["read"]), 1, "it now needs the scope read"),

@@ -58,7 +58,7 @@ def _message(term: Term, components: Components) -> dict[str, Any]:
     layout = term.source.layout
     message: dict[str, Any] = {"payload": schema_within(layout.payload, components.add(term.schema))}
     message |= {"name": term.key} if term.key else {}
-    message |= {"contentType": "application/octet-stream"} if term.is_raw and not layout.payload else {}
+    message |= {"contentType": "application/octet-stream"} if term.raw and not layout.payload else {}
     if term.key and hasattr(term.source, "key_from"):
         message["description"] = f"Its key is in the {layout.key_place}."
         if layout.attribute:

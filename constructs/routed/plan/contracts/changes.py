@@ -141,6 +141,13 @@ def _changes(before: Term, after: Term) -> Iterator[Problem]:
     yield from _layout_changes(old.layout, new.layout, is_received=before.is_received)
     if before.is_received:
         yield from ((text, is_breaking, None) for text, is_breaking in new.narrowings(old))
+    wider, narrower = (before, after) if before.is_received else (after, before)
+    if (wider.raw, narrower.raw) == ("bytes", "str") and old.settles == "checkpoint":
+        yield (
+            f"its body was {before.raw} and is now {after.raw}, but a record need not be text. Keep the type.",
+            True,
+            None,
+        )
     is_request = old.names_its_inputs
     sides = Sides(key=new.layout.rider[:1] * (not is_request), splits_arrays=not is_request, is_open=before.is_received)
     if before.is_received:

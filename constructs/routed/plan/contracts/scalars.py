@@ -1,6 +1,8 @@
 """The gaps between two schemas of one plain type."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from math import inf
 from typing import Any
@@ -20,11 +22,12 @@ _RULES = {
     "strip_whitespace": ("the text as it is", "the stripped text"),
     "utf8": ("any bytes", "UTF-8 text"),
     "tz_constraint": ("any time", "{} times"),
+    "unit": ("no unit", "{}"),
     "now_op": ("any time", "the {}"),
     "allowed_schemes": ("any scheme", "the schemes {}"),
-    "gt": ("no bound", "after {}"),
+    "gt": ("no bound", "above {}"),
     "ge": ("no bound", "at least {}"),
-    "lt": ("no bound", "before {}"),
+    "lt": ("no bound", "below {}"),
     "le": ("no bound", "at most {}"),
 } | {name: ("no bound", f"at most {{}} {unit}") for name, unit in _DIGITS.items()}
 """Each limit in words: without it, and with it."""
@@ -34,25 +37,29 @@ def limit_gaps(one: Schema, other: Schema) -> Iterator[Gap]:
     ours, said_digits = one.get(LIMITS, {}), False
     for name, limit in other.get(LIMITS, {}).items():
         own, (without, within) = ours.get(name), _RULES[name]
-        is_kept = ours.get(name, ours.get("max_digits", inf)) <= limit if name in _DIGITS else own == limit
+        is_kept: bool | None = ours.get(name, ours.get("max_digits", inf)) <= limit if name in _DIGITS else own == limit
         if name in _SIDES:
             own_name = next((each for each in _SIDES if each[0] == name[0] and each in ours), name)
             own, without = None, _RULES[own_name][1].format(ours[own_name]) if own_name in ours else without
-            is_kept = own_name in ours and _is_inside(one.get("format"), (own_name, ours[own_name]), (name, limit))
+            is_kept = own_name in ours and _is_inside((own_name, ours[own_name]), (name, limit))
         if not is_kept and not (name == "whole_digits" and said_digits):
             said_digits |= name in _DIGITS
-            yield Gap("bound", without if own is None else within.format(own), within.format(limit))
+            kind = "zone" if is_kept is None else "type" if name == "unit" else "bound"
+            weight = Weight.UNJUDGED if is_kept is None else Weight.SOME
+            yield Gap(kind, without if own is None else within.format(own), within.format(limit), weight)
 
 
-def _is_inside(form: Any, own: tuple[str, str], other: tuple[str, str]) -> bool:
-    """Of two bounds on one side of a time, each as its name and its value."""
-    try:
-        ours, theirs = (TypeAdapter[Any](TIMES[form]).validate_python(each[1]) for each in (own, other))
-        if ours == theirs:
-            return own[0].endswith("t") or other[0].endswith("e")
-        return bool(ours > theirs) == own[0].startswith("g")
-    except (KeyError, ValueError, TypeError):  # As when only one has a time zone.
-        return False
+def _is_inside(own: tuple[str, str], other: tuple[str, str]) -> bool | None:
+    """Of two bounds on one side of a time, each as its name and its value. None if only one has a time zone."""
+    for kind in TIMES.values():
+        with suppress(ValueError):
+            ours, theirs = (TypeAdapter[Any](kind).validate_json(json.dumps(each[1])) for each in (own, other))
+            if len({getattr(each, "tzinfo", None) is None for each in (ours, theirs)}) > 1:
+                break
+            if ours == theirs:
+                return own[0].endswith("t") or other[0].endswith("e")
+            return bool(ours > theirs) == own[0].startswith("g")
+    return None
 
 
 def number_gaps(one: Schema, other: Schema) -> Iterator[Gap]:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, SkipJsonSchema, WithJsonSchema
 from pydantic_core import SchemaValidator, to_jsonable_python
 
+from routed.plan.contracts.constraints import with_constraints_on_the_type
 from routed.plan.manifest import Schema
 from routed.registry.handlers import name_of
 from routed.registry.layout import FieldPath
@@ -23,7 +24,7 @@ PLACES = "x-places"
 """The fields of a named tuple, in order."""
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _DIGITS = ("max_digits", "decimal_places")
-_LIMITS = ("strict", "tz_constraint", "now_op", "allowed_schemes", *_DIGITS)
+_LIMITS = ("tz_constraint", "now_op", "allowed_schemes", *_DIGITS)
 _ONLY_WORDS = ("title", "description", "example", "examples", "deprecated", "readOnly", "externalDocs", "$comment")
 _ENCODINGS = {"utf8": "binary", "base64": "base64url", "hex": "hex"}
 _TEMPORAL = ("date", "time", "datetime", "timedelta")
@@ -45,8 +46,9 @@ class _Whole(GenerateJsonSchema):
         return super().field_is_required(field, total) or self._refuses_its_default(field["schema"])
 
     def generate_inner(self, schema: Any) -> Schema:
+        schema, unplaced = with_constraints_on_the_type(schema)
         made = super().generate_inner(_undisguised(schema))
-        if notes := dict(self._notes(schema)):
+        if notes := dict(self._notes(schema, unplaced)):
             # Under its reference, if this node is what made that.
             defined = self.get_schema_from_definitions(made["$ref"]) if "ref" in schema and "$ref" in made else None
             target = dict(made) if defined is None else defined
@@ -82,8 +84,10 @@ class _Whole(GenerateJsonSchema):
         self.update_with_validations(made, schema, self.ValidationsMapping.object)
         return made | ({} if keys in ({}, {"type": "string"}) else {KEYS: keys})
 
-    def _notes(self, schema: Any) -> Iterator[tuple[str, Any]]:
-        if code := [note for role, function in self._code(schema) if (note := _note(role, function))]:
+    def _notes(self, schema: Any, unplaced: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        code = [note for role, function in self._code(schema) if (note := _note(role, function))]
+        role = "checks" if self.mode == "validation" else "converts"
+        if code := code + [{"name": f"{name}={each}", "role": role, "digest": ""} for name, each in unplaced.items()]:
             yield CODE, code
         if limits := self._limits(schema):
             yield LIMITS, to_jsonable_python(limits)
@@ -94,16 +98,27 @@ class _Whole(GenerateJsonSchema):
             yield NAMES, [".".join(map(str, each)) for each in paths]
 
     def _limits(self, schema: Any) -> dict[str, Any]:
-        names = [
-            *(_LIMITS if self.mode == "validation" else _DIGITS),
-            *(_BOUNDS if schema.get("type") in _TEMPORAL else ()),
-        ]
-        given = {name: schema.get(name) for name in names}
-        if self.mode == "validation" and schema.get("config", {}).get("strict"):
-            given["strict"] = True
+        given = {name: schema.get(name) for name in _LIMITS}
+        if schema.get("type") in _TEMPORAL:
+            read = SchemaValidator({"type": schema["type"]}).validate_python  # A bound may be given as a number.
+            given |= {name: read(schema[name]) for name in _BOUNDS if name in schema}
+            given["unit"] = self._unit(schema["type"])
+        if self.mode == "validation":
+            given["strict"] = schema.get("config", {}).get("strict") or schema.get("strict")
         if None not in (digits := [given[name] for name in _DIGITS]):
             given["whole_digits"] = digits[0] - digits[1]
         return {name: each for name, each in given.items() if each is not None and each is not False}
+
+    def _unit(self, kind: str) -> str | None:
+        """Of a time that is a number."""
+        settings: Mapping[str, Any] = self._config.config_dict
+        if self.mode == "validation":
+            unit = settings.get("val_temporal_unit") if kind.startswith("date") else None
+        else:
+            unit = settings.get("ser_json_temporal") or (
+                settings.get("ser_json_timedelta") if kind == "timedelta" else None
+            )
+        return {"float": "seconds", "seconds": "seconds", "milliseconds": "milliseconds"}.get(str(unit))
 
     def _refuses_its_default(self, schema: Any) -> bool:
         if schema["type"] == "default" and schema.get("validate_default", self._config.validate_default):
@@ -183,6 +198,8 @@ def _note(role: str, function: Any) -> dict[str, str] | None:
     """None for pydantic's own code, whose effect its schema states."""
     while isinstance(function, partial):
         function = function.func
+    if getattr(function, "__qualname__", "").startswith("apply_known_metadata."):  # As around a Predicate.
+        function = getattr(inspect.getclosurevars(function).nonlocals.get("annotation"), "func", function)
     module = str(getattr(function, "__module__", None)).partition(".")[0]
     if (
         function is None

@@ -40,7 +40,8 @@ class Term:
     handler: str = ""
     doc: str = ""
     where: str = ""
-    is_raw: bool = False
+    raw: str | None = None
+    """"str" or "bytes", for a payload that is the body as it is."""
 
     def about(self) -> dict[str, Any]:
         package, kind, values = dump_source(self.source)
@@ -53,14 +54,13 @@ class Term:
             if usual[name] is MISSING or (name not in _TUNING and own[name] != usual[name])
         }
         about = {"stack": self.stack, "function": self.function, "key": self.key, "resource": self.resource}
-        return about | {"package": package, "kind": kind, "source": kept}
+        return about | {"package": package, "kind": kind, "source": kept} | ({"raw": self.raw} if self.raw else {})
 
     @classmethod
     def of(cls, about: dict[str, Any], *, is_received: bool, schema: Schema, response: Schema | None) -> "Term":
         source = load_source([about["package"], about["kind"], about["source"]], "the contract")
-        return cls(
-            about["stack"], about["function"], is_received, source, about["key"], about["resource"], schema, response
-        )
+        place = about["stack"], about["function"], is_received, source, about["key"], about["resource"]
+        return cls(*place, schema, response, raw=about.get("raw"))
 
 
 def terms_of(functions: Sequence[Described]) -> list[Term]:
@@ -71,7 +71,7 @@ def _terms(function: Described) -> Iterator[Term]:
     def term(source: Source, key: str | None, schema: Schema | None, model: str | None, where: str) -> Term:
         resource = function.identities.get(destination_id(source))
         about = function.stack, function.plan.name, True, source, key, resource
-        return Term(*about, schema or {}, where=where, is_raw=model in ("str", "bytes"))
+        return Term(*about, schema or {}, where=where, raw=model if model in ("str", "bytes") else None)
 
     for route in function.plan.routes:
         assert route.source is not None

@@ -9,6 +9,7 @@ _NEW_KEY = "Or put the new model under a new key, and keep this route until noth
 UNJUDGED = {
     "code": "{subject} passes through {offered}, which is new, changed or gone. Its code cannot be judged.",
     "replaced": '{subject} is gone, and "{taken}" is new. If that is its new name, its value is lost: accept both.',
+    "zone": "{subject} has the bounds {offered} and {taken}, of which only one has a time zone.",
     "size": "{subject} is too large to judge.",
 }
 _BETWEEN_FUNCTIONS = {
@@ -22,7 +23,7 @@ _OF_A_CONSUMER = {
         "{subject} is new and required. Give it a default; for a renamed field, accept both names with AliasChoices. "
         + _NEW_KEY
     ),
-    "name": '{subject} is no longer read from "{offered}". Accept both names with AliasChoices.',
+    "name": '"{offered}" is no longer read, and {subject} is required instead. Accept both with AliasChoices.',
     "order": "{subject} was read as ({offered}), and is now read as ({taken}). Keep the order.",
     "optional": f"{{subject}} had a default, and now has no valid one. Keep it. {_NEW_KEY}",
     "renamed": '{subject} is now read as "{taken}", so its value would be lost. Accept both with AliasChoices.',
