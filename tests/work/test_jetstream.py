@@ -173,6 +173,11 @@ def test_the_command_sends_counts_and_purges(nats):
     assert nats.reasons("jobs") == []
 
 
+@pytest.mark.parametrize("words", ["status {}", "dlq list {}", "status --stack={}", "status --provider {}:port"])
+def test_a_misplaced_or_malformed_url_is_wrong_input_and_is_not_shown(nats, words):
+    assert "s3cret" not in nats.routed(*words.format("nats://me:s3cret@127.0.0.1").split(), status=2)
+
+
 def test_a_worker_waits_for_a_server_and_never_logs_its_password(nats, tmp_path):
     server = NatsServer(tmp_path / "other", "--user", "me", "--pass", "s3cret/#@")
     worker = nats.start("--provider", server.url.replace("//", "//me:s3cret%2F#@@"))

@@ -1,6 +1,8 @@
 """The subcommands and their options."""
 
+import re
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,7 +32,14 @@ contract = typer.Typer(
 )
 app.add_typer(contract, name="contract")
 
-_SLIPS = ("ProfileNotFound", "InvalidRegionError", "NoRegionError", "FileNotFoundError", "IsADirectoryError")
+_SLIPS = (
+    "ProfileNotFound",
+    "InvalidRegionError",
+    "NoRegionError",
+    "FileNotFoundError",
+    "IsADirectoryError",
+    "MalformedUrl",
+)
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Stack = Annotated[
     str | None, Option("--stack", "-s", envvar="ROUTED_STACK", help="The deployed stack, if there are several.")
@@ -306,8 +315,16 @@ def purge(
     purge_letters(deployment, source, selection, lambda question: yes or typer.confirm(inert(question)))
 
 
+def _refuse_a_stray_login() -> None:
+    """Any other error would quote the argument, with its password."""
+    for before, each in pairwise(sys.argv):
+        if re.match(r"(--(?!provider=)[\w-]+=)?\w+://.*@", each) and before != "--provider":
+            raise CommandError("a URL with a login belongs after --provider, or in ROUTED_PROVIDER.", MISUSED)
+
+
 def main() -> None:
     try:
+        _refuse_a_stray_login()
         app()
     except Exception as error:
         is_from_aws = any(each.__module__.startswith(("botocore", "nats.")) for each in type(error).__mro__)

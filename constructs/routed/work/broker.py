@@ -21,6 +21,10 @@ class WorkError(RoutedError):
     """The worker cannot start."""
 
 
+class MalformedUrl(WorkError):
+    """As against a broker that is away."""
+
+
 class Settings(NamedTuple):
     url: str
     function: str

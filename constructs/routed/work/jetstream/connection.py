@@ -14,7 +14,7 @@ from nats.js.api import RetentionPolicy, StreamConfig
 from nats.js.errors import NotFoundError
 
 from routed.runtime.report.logs import log
-from routed.work.broker import WorkError
+from routed.work.broker import MalformedUrl, WorkError
 
 T = TypeVar("T")
 CALL_SECONDS = 10
@@ -41,7 +41,9 @@ class Connection:
         scheme, _, rest = url.partition("://")
         login, _, self.name = rest.rpartition("@")
         if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?/?", self.name):
-            raise WorkError("the provider must be written nats://HOST:PORT, with any USER:PASSWORD@ before the host.")
+            raise MalformedUrl(
+                "the provider must be written nats://HOST:PORT, with any USER:PASSWORD@ before the host."
+            )
         user, has_password, password = map(unquote, login.partition(":"))
         self._login = {"user": user, "password": password} if has_password else {"token": user or None}
         self._loop, self._complaint = asyncio.new_event_loop(), ""
