@@ -11,9 +11,9 @@ from routed.plan.manifest import Manifest, Publication, RouteInfo
 from routed.plan.options import Options, checked, of_the_declaration
 from routed.registry.source import DEFAULT_NAME, Source
 from routed.sources.defaults import PRIVATE_QUEUE
-from routed.sources.schedule.plan import IsToken, Schedules, schedule_problems, scheduled
+from routed.sources.schedule.plan import IsToken, Schedules, awaiting_a_schedule, schedule_problems, scheduled
 
-__all__ = ["FunctionPlan", "Schedules", "plan_function"]
+__all__ = ["FunctionPlan", "Schedules", "awaiting_a_schedule", "plan_function"]
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ from typing import Any
 
 from routed.offline import REGION
 from routed.plan.describe import describe
-from routed.plan.function import Schedules, plan_function
+from routed.plan.function import Schedules, awaiting_a_schedule, plan_function
 from routed.registry.errors import RegistryError
 from routed.registry.event_registry import EventRegistry, Registry, as_registry
 from routed.runtime.dispatcher import Dispatcher
 from routed.sources.defaults import registries_of
-from routed.sources.schedule import UNSCHEDULED
 from routed.testing.errors import HarnessError
 from routed.testing.modules import Modules
 
@@ -46,12 +45,7 @@ class Function:
             self.modules, self.registries = Modules(None, (), environment), [as_registry(given)]
 
         manifest = describe(self.registries)
-        # What waits for the construct's schedules= can still be fired by hand.
-        waiting = {
-            route.key: None
-            for route in manifest.routes
-            if route.key and (route.source == UNSCHEDULED or (route.source is None and route.takes_nothing))
-        }
+        waiting = awaiting_a_schedule(manifest.routes)  # They can still be fired by hand.
         keys = {route.key for route in manifest.routes}
         own = {key: expression for key, expression in schedules.items() if key in keys}
         epoch = datetime.fromtimestamp(0, UTC)

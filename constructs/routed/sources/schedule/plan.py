@@ -43,6 +43,12 @@ def scheduled(routes: list[RouteInfo], schedules: Schedules, where: str, problem
         yield replace(route, source=source, enabled=route.enabled and given is not None)
 
 
+def awaiting_a_schedule(routes: list[RouteInfo]) -> dict[str, None]:
+    """As `schedules=` that turns them off, for a host that has no construct to give their expressions."""
+    waiting = (each for each in routes if each.source == UNSCHEDULED or (each.source is None and each.takes_nothing))
+    return {each.key: None for each in waiting if each.key}
+
+
 def _misuses(routes: list[RouteInfo], schedules: Schedules, attempts: int) -> Iterator[str]:
     eligible = {route.key for route in routes if isinstance(route.source, Schedule | None)}
     for key, value in schedules.items():

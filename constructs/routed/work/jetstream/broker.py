@@ -9,7 +9,7 @@ from nats.errors import Error as NatsError
 
 from routed.plan.consumer import Consumer
 from routed.plan.describe import describe
-from routed.plan.function import FunctionPlan, plan_function
+from routed.plan.function import FunctionPlan, awaiting_a_schedule, plan_function
 from routed.registry.errors import PublishError
 from routed.registry.event_registry import EventRegistry
 from routed.registry.publisher import Publisher, Sending
@@ -149,11 +149,7 @@ def send_all(connection: Connection, source: Source, messages: list[Outgoing]) -
 def _plan(function: str, registries: Sequence[EventRegistry], only: Collection[str]) -> FunctionPlan:
     """A schedule that waits for the construct's `schedules=` is no mistake if it is left out."""
     manifest, left_out = describe(registries), bool(only) and UNSCHEDULED.name not in only
-    waiting = {
-        str(each.key): None
-        for each in manifest.routes
-        if left_out and (each.source == UNSCHEDULED or (each.source is None and each.takes_nothing))
-    }
+    waiting = awaiting_a_schedule(manifest.routes) if left_out else {}
     return plan_function(function, manifest, where="routed work", schedules=waiting, now=datetime.fromtimestamp(0, UTC))
 
 
