@@ -1,12 +1,14 @@
 """The command answers from the app's last run only while that would say the same."""
 
 import json
+import os
 import time
 
 import pytest
 
 from routed.cli.observer.sitecustomize import stamp
 from routed.cli.project import Project
+from tests.support.indexes import wheel
 from tests.support.projects import function_folder, write
 
 # It stands for a CDK app, and asks the same code for the description.
@@ -22,10 +24,11 @@ APP = """
     about = {"outside": Path("../outside").read_text(), "flag": str(Path("flag").exists()), "more": settings.VALUE}
     about["stages"] = " ".join(sorted(os.listdir("stages")))
     entry, python = str(Path("f").absolute()), ".".join(map(str, os.sys.version_info[:2]))
-    reader = reader_of(Described("S", FunctionPlan("F", {}, [], []), entry, [], {}, {}, python))
+    reader = reader_of(Described("S", FunctionPlan("F", {}, [], []), entry, [], {}, {}, python, borrows=True))
     manifest = reader.manifest(install=False)
     read = {"code": reader.code.digest, "requirements": reader.requirements.digest, "manifest": manifest}
-    function = Described("S", plan_function("F", manifest, where=""), entry, [], {}, about, python, **read)
+    plan = plan_function("F", manifest, where="")
+    function = Described("S", plan, entry, [], {}, about, python, borrows=True, **read)
     Path(json.loads(os.environ["CDK_CONTEXT_JSON"])[DESCRIBE_CONTEXT]).write_text(json.dumps([function.dump()]))
 """
 ROUTE = 'r.register("K", handle, source=Queue("q"))'
@@ -91,11 +94,37 @@ def test_other_files_and_a_handlers_code_do_not_and_its_line_is_current(root):
     assert (runs, function.plan.routes[0].where) == (1, "f/registry.py:8")
 
 
-def test_a_package_that_uv_links_elsewhere_has_not_changed(tmp_path):
-    installed = write(tmp_path, {"site-packages/a.py": ""}) / "site-packages/a.py"
+def test_a_file_that_uv_links_into_another_environment_has_not_changed(tmp_path):
+    installed = write(tmp_path, {"bin/uv": ""}) / "bin/uv"
+    (tmp_path / "cached").hardlink_to(installed)
     before = stamp("read", str(installed))
     time.sleep(0.02)
-    (tmp_path / "link.py").hardlink_to(installed)
+    (tmp_path / "elsewhere").hardlink_to(installed)
     assert stamp("read", str(installed)) == before
     installed.write_text("a = 1")
     assert stamp("read", str(installed)) != before
+
+
+def test_an_edit_that_keeps_the_size_and_the_date_is_seen(tmp_path):
+    installed = write(tmp_path, {"site-packages/a.py": "a = 1"}) / "site-packages/a.py"
+    before, about = stamp("read", str(installed)), installed.stat()
+    time.sleep(0.02)
+    installed.write_text("a = 2")
+    os.utime(installed, ns=(about.st_atime_ns, about.st_mtime_ns))
+    assert stamp("read", str(installed)) != before
+
+
+def test_a_requirement_is_read_at_the_functions_version_and_not_at_the_apps(root):
+    app = """
+        from aws_cdk import App, Stack
+        from routed.cdk import RoutedFunction
+        app = App()
+        RoutedFunction(Stack(app, "S"), "F", entry="f")
+        app.synth()
+    """
+    function_folder(
+        write(root, {"app.py": app}) / "f",
+        "import iniconfig\n" + ROUTE.replace('"K"', "str(vars(iniconfig).get('KEY'))"),
+    )
+    write(root, {"f/requirements.txt": str(wheel(root / "wheels", "iniconfig", "99", "KEY = 'Pinned'"))})
+    assert Project(root, {}).describe()[0].plan.routes[0].key == "Pinned"

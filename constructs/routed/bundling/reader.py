@@ -55,9 +55,11 @@ class ManifestReader:
     region: str = "us-east-1"
     has_layers: bool = False
     """Layers cannot be looked into, so the app's own packages stand in for theirs."""
+    borrows: bool = True
+    """Whether, with `install` off, they may stand in for its requirements too, which can be of other versions."""
 
     def manifest(self, *, install: bool = True) -> Manifest:
-        """With `install` off, the app's own packages stand in for the function's, as far as they go."""
+        """With `install` off, it installs only what it cannot do without."""
         manifest = Manifest.load(self._answer(install, None)["manifest"]).relocated(self.code.relocate)
         if not (manifest.routes or manifest.problems):
             manifest.problems.append(
@@ -84,7 +86,7 @@ class ManifestReader:
         # The function's own Python where there is one, since each version accepts code that another does not.
         own_python = self.target.python != HOST_PYTHON and not self.has_layers and interpreter(self.target.python)
         needs_packages = bool(own_python or self.requirements.file)
-        if needs_packages and not install:
+        if needs_packages and not install and (self.borrows or not self.requirements.file):
             with suppress(SynthError if own_python else _MissingModule):
                 return self._cached(sys.executable, None, bool(self.requirements.file) or self.has_layers, sample)
         target = self.target.runnable_here() if own_python else Target()

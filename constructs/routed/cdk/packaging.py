@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterable, Mapping
 from os import PathLike
+from typing import Any
 
 from aws_cdk import Annotations, Stack
 from aws_cdk import aws_lambda as lambda_
@@ -17,7 +18,7 @@ from routed.bundling.selection import collect
 from routed.bundling.target import HOST_PYTHON, Target, interpreter
 from routed.cdk.internals import is_known
 from routed.cdk.stack import StackResources
-from routed.plan.description import LOCAL_CONTEXT
+from routed.plan.description import DESCRIBE_CONTEXT, LOCAL_CONTEXT
 from routed.plan.errors import SynthError
 
 MAX_UNZIPPED_BYTES = 250 * 1024 * 1024
@@ -55,7 +56,8 @@ class Package:
 
     def reader(self, has_layers: bool) -> ManifestReader:
         region = self._stack.region
-        known = {"region": region} if is_known(region) else {}
+        known: dict[str, Any] = {"region": region} if is_known(region) else {}
+        known["borrows"] = not self._scope.node.try_get_context(DESCRIBE_CONTEXT)  # The command must say what deploys.
         return ManifestReader(
             self.code, self._requirements, self.environment, self._target, has_layers=has_layers, **known
         )

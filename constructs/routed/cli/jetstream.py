@@ -95,5 +95,6 @@ def _described(entry: Path, stack: str) -> Described:
         {},
         HOST_PYTHON,
         has_layers=True,
+        borrows=True,
     )
     return replace(draft, plan=plan_function(entry.name, reader_of(draft).manifest(install=False), where=""))

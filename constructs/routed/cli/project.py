@@ -23,7 +23,7 @@ CDK_VERSION = "2.1149.0"
 _OBSERVABLE = re.compile(r"(\S*/)?(python[\d.]*|uv run)( [\w./=-]+)+")
 """A command that does nothing but run Python."""
 _OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "ROUTED_STACK")
-_INSTALLS_NOTHING: dict[str, Any] = {"aws:cdk:bundling-stacks": []}
+_BUNDLES_NOTHING: dict[str, Any] = {"aws:cdk:bundling-stacks": []}
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Project:
         return cls(root, pairs("--context", context))
 
     def describe(self) -> list[Described]:
-        """The app's functions, from a synth that installs nothing, or from the last if it would say the same."""
+        """The app's functions, from a synth that bundles nothing, or from the last if it would say the same."""
         if functions := self.remembered():
             return functions
         memory = self._memory
         with tempfile.TemporaryDirectory() as scratch, step("Reading the app"):
-            reading = self.synth(Path(scratch, "out"), _INSTALLS_NOTHING)
+            reading = self.synth(Path(scratch, "out"), _BUNDLES_NOTHING)
         if not reading.functions:
             raise CommandError("the app has no RoutedFunction.", MISUSED)
         reading.save(memory)

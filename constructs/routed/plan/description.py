@@ -31,6 +31,7 @@ class Described:
     """With those below: how its registry was read, and from what, so that it can be read again without the app."""
     region: str = "us-east-1"
     has_layers: bool = False
+    borrows: bool = False
     code: str = ""
     requirements: str = ""
     manifest: Manifest = field(default_factory=Manifest)

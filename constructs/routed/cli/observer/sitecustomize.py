@@ -40,7 +40,7 @@ def stamp(way: str, path: str) -> Any:
     except (OSError, ValueError):
         return None
     # uv links an installed file into each environment that has it, which changes its ctime.
-    changed = about.st_mtime_ns if "site-packages" in path else about.st_ctime_ns
+    changed = about.st_mtime_ns if about.st_nlink > 1 else about.st_ctime_ns
     return "folder" if stat.S_ISDIR(about.st_mode) else [about.st_size, about.st_mtime_ns, changed, about.st_ino]
 
 
@@ -56,7 +56,7 @@ class _Observer:
         if event not in _EVENTS or self._is_busy:
             return
         if event in _UNKNOWABLE:
-            self._doubts += [event] * (_who() == "app")
+            self._doubts += [event] * (_who() == "app" or "ls-remote" in str(arguments))  # A git branch moves.
         elif event.startswith("tempfile"):
             self._ignored.append(os.fsdecode(arguments[0]))
         elif event != "open":
