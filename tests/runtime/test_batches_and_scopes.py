@@ -103,8 +103,10 @@ def test_items_that_the_handler_never_reached_come_again(source, looks_first, by
 @pytest.mark.parametrize("leaves", [False, True])
 @pytest.mark.parametrize("by_index", [False, True])
 @pytest.mark.parametrize("source", [Queue("q"), Queue("q", fifo=True), Stream("q")], ids=repr)
-def test_so_do_those_of_a_loop_from_the_end(source, by_index, leaves):
+@pytest.mark.parametrize("looks_first", [len, list, lambda some: some[0]])
+def test_so_do_those_of_a_loop_from_the_end(source, by_index, leaves, looks_first):
     def body(some):
+        looks_first(some)
         places = range(len(some))[::-1]
         for index, item in zip(places, map(some.__getitem__, places) if by_index else reversed(some), strict=True):
             if item.do == "ok":

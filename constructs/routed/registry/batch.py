@@ -21,7 +21,8 @@ class Batch(Sequence[T_co]):
         self._loops: list[Iterator[T_co]] = []
         self._reversed_loops: list[Iterator[T_co]] = []
         self._indexed = self._last_indexed = 0
-        self._lowest_indexed = len(payloads)
+        self._previous, self._fallen_to = -2, 0
+        """The index that was read last, and the last that a loop from the end may have read."""
 
     def fail(self, index: int, error: BaseException | Callable[[], BaseException]) -> None:
         """Fail one item, as if a handler of its own had raised `error`."""
@@ -35,7 +36,7 @@ class Batch(Sequence[T_co]):
     @property
     def reached(self) -> range:
         """The items that the handler got to. If it left its loop after a failure, it cannot have handled the rest."""
-        lowest = [*map(length_hint, self._reversed_loops), *[self._lowest_indexed] * (not self._loops)]
+        lowest = [*map(length_hint, self._reversed_loops), self._fallen_to]
         first = max((each for each in lowest if each in self.failures), default=0)
         stops = [self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
         furthest = max([self._indexed, *stops]) if self.failures else 0
@@ -64,7 +65,11 @@ class Batch(Sequence[T_co]):
         read = range(len(self))[index]
         self._indexed = max(self._indexed, (read if isinstance(read, int) else max(read, default=-1)) + 1)
         self._last_indexed = read + 1 if isinstance(read, int) else 0
-        self._lowest_indexed = min([self._lowest_indexed, *([read] if isinstance(read, int) else read)])
+        if isinstance(read, int) and read != self._previous:
+            starts_at_the_end = read == len(self) - 1 != self._previous + 1
+            if starts_at_the_end or read + 1 in (self._previous, self._fallen_to):
+                self._fallen_to = read
+            self._previous = read
         return self._payloads[index]
 
     def __repr__(self) -> str:
