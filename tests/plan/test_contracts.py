@@ -1,6 +1,7 @@
 """`routed contract`, on functions that are described in this process."""
 
 import json
+import re
 import subprocess
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -128,6 +129,10 @@ def keep(value):
     return value
 
 
+def above(limit):
+    return lambda value: value > limit
+
+
 def late(kind, option, *values, validator=AfterValidator):
     """Models whose constraint follows a validator."""
     return [model(v=Annotated[kind, validator(keep), Field(**{option: each})]) for each in values]
@@ -152,6 +157,11 @@ RECEIVED = [
     (*late(str, "pattern", None, "^a"), 1, "narrowed from no pattern"),
     (*late(int | float, "gt", 1, 2), 0, '"v" passes through gt=2'),
     (model(v=int), model(v=Annotated[int, Predicate(keep)]), 0, '"v" passes through keep'),
+    (*(model(v=Annotated[int, Predicate(above(each))]) for each in (0, 5)), 0, '"v" passes through'),
+    (*(model(v=(str, Field(pattern=re.compile("a", each)))) for each in (re.I, 0)), 0, "through a pattern with re.I"),
+    (*late(str, "pattern", re.compile("a", re.I), re.compile("a")), 0, "through a pattern with re.I"),
+    (model(v=float), model(v=(float, Field(allow_inf_nan=False))), 0, "through allow_inf_nan=False"),
+    (*late(float, "allow_inf_nan", None, False), 0, "through allow_inf_nan=False"),
     (*counted_in("val_temporal_unit", "milliseconds", "seconds"), 1, "took milliseconds, and now takes seconds"),
     (ID, model(id=str, note=(str, "")), 0, "The app has changed"),
     (ID, model(id=str | int), 0, "No breaking"),
@@ -249,7 +259,9 @@ def test_a_consumer_must_take_all_that_it_took(check, old, new, status, said):
         (model(pet=Cat), model(pet=Cat | Dog), 1, '"pet" may now be Dog, where the contract says Cat'),
         (*(model(took=(timedelta, Field(le=timedelta(days)))) for days in (2, 10)), 1, "widened"),
         (*late(int, "gt", 2, 1), 1, "widened"),
-        (*late(int | float, "gt", 2, 1), 0, "passes through gt=1"),
+        (*late(int | float, "gt", 2, 1), 0, "passes through gt=2"),
+        (model(v=Annotated[int, Predicate(keep)]), model(v=int), 0, "passes through keep"),
+        (Checked, ID, 0, "passes through Checked.known"),
         (model(at=AwareDatetime), model(at=datetime), 1, "widened from aware times to any time"),
         (model(at=datetime), model(at=AwareDatetime), 0, "No breaking"),
         (model(at=PastDate), model(at=date), 1, "widened from the past"),

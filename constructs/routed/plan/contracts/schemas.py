@@ -1,20 +1,16 @@
 """JSON schemas of models, with `x-` notes of all that decides what they accept and JSON Schema cannot say."""
 
-import inspect
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from hashlib import sha256
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, SkipJsonSchema, WithJsonSchema
 from pydantic_core import SchemaValidator, to_jsonable_python
 
+from routed.plan.contracts.code import code_in
 from routed.plan.contracts.constraints import with_constraints_on_the_type
 from routed.plan.manifest import Schema
-from routed.registry.handlers import name_of
 from routed.registry.layout import FieldPath
 
 Mode = Literal["validation", "serialization"]
@@ -85,9 +81,7 @@ class _Whole(GenerateJsonSchema):
         return made | ({} if keys in ({}, {"type": "string"}) else {KEYS: keys})
 
     def _notes(self, schema: Any, unplaced: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        code = [note for role, function in self._code(schema) if (note := _note(role, function))]
-        role = "checks" if self.mode == "validation" else "converts"
-        if code := code + [{"name": f"{name}={each}", "role": role, "digest": ""} for name, each in unplaced.items()]:
+        if code := code_in(schema, self.mode, self._config, unplaced):
             yield CODE, code
         if limits := self._limits(schema):
             yield LIMITS, to_jsonable_python(limits)
@@ -128,22 +122,6 @@ class _Whole(GenerateJsonSchema):
             except Exception as error:  # Any other means that the field cannot be judged alone.
                 return isinstance(error, ValidationError)
         return False
-
-    def _code(self, schema: Any) -> Iterator[tuple[str, Any]]:
-        """Each with its role: "converts" if it may accept or give what the types do not say, else "checks"."""
-        if self.mode == "serialization":
-            yield "converts", schema.get("serialization", {}).get("function")
-            return
-        if str(schema.get("type")).startswith("function-"):
-            yield "checks" if schema["type"] == "function-after" else "converts", schema["function"]["function"]
-        if schema.get("type") == "enum" and schema["cls"]._missing_.__module__ != "enum":
-            yield "converts", schema["cls"]._missing_
-        if schema.get("custom_init"):
-            yield "converts", schema["cls"].__init__
-        if schema.get("post_init"):
-            yield "checks", getattr(schema["cls"], "model_post_init", None) or schema["cls"].__post_init__
-        if callable(schema.get("discriminator")):
-            yield "checks", schema["discriminator"]
 
     def _named_required_fields_schema(self, named_required_fields: Any) -> Schema:
         if self.mode == "validation" and not self._config.validate_by_alias:
@@ -192,23 +170,3 @@ def _undisguised(schema: Any) -> Any:
     if isinstance(extra := metadata.get(name := "pydantic_js_extra"), dict):
         metadata[name] = {word: each for word, each in extra.items() if word in _ONLY_WORDS or word.startswith("x-")}
     return schema | {"metadata": metadata} if metadata else schema
-
-
-def _note(role: str, function: Any) -> dict[str, str] | None:
-    """None for pydantic's own code, whose effect its schema states."""
-    while isinstance(function, partial):
-        function = function.func
-    if getattr(function, "__qualname__", "").startswith("apply_known_metadata."):  # As around a Predicate.
-        function = getattr(inspect.getclosurevars(function).nonlocals.get("annotation"), "func", function)
-    module = str(getattr(function, "__module__", None)).partition(".")[0]
-    if (
-        function is None
-        or module in ("pydantic", "pydantic_core")
-        or (role == "checks" and module in sys.stdlib_module_names)
-    ):
-        return None
-    try:
-        words = inspect.getsource(function).split()
-    except (OSError, TypeError):
-        words = []
-    return {"name": name_of(function), "role": role, "digest": sha256(" ".join(words).encode()).hexdigest()[:8]}
