@@ -173,7 +173,10 @@ def test_the_command_sends_counts_and_purges(nats):
     assert nats.reasons("jobs") == []
 
 
-@pytest.mark.parametrize("words", ["status {}", "dlq list {}", "status --stack={}", "status --provider {}:port"])
+@pytest.mark.parametrize(
+    "words",
+    ["status {}", "dlq list {}", "status --stack={}", "status me:s3cret@127.0.0.1", "status --provider {}:port"],
+)
 def test_a_misplaced_or_malformed_url_is_wrong_input_and_is_not_shown(nats, words):
     assert "s3cret" not in nats.routed(*words.format("nats://me:s3cret@127.0.0.1").split(), status=2)
 

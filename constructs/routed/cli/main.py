@@ -1,5 +1,6 @@
 """The subcommands and their options."""
 
+import os
 import re
 import sys
 from itertools import pairwise
@@ -317,8 +318,8 @@ def purge(
 
 def _refuse_a_stray_login() -> None:
     """Any other error would quote the argument, with its password."""
-    for before, each in pairwise(sys.argv):
-        if re.match(r"(--(?!provider=)[\w-]+=)?\w+://.*@", each) and before != "--provider":
+    for before, each in pairwise([*sys.argv, "--stack", os.environ.get("ROUTED_STACK", "")]):
+        if re.match(r"(--(?!provider=)[\w-]+=)?[\w.-]+:(//.*|[^/ ]*)@", each) and before != "--provider":
             raise CommandError("a URL with a login belongs after --provider, or in ROUTED_PROVIDER.", MISUSED)
 
 
