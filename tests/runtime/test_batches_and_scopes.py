@@ -100,10 +100,26 @@ def test_items_that_the_handler_never_reached_come_again(source, looks_first, by
     assert (sorted(done), dead(harness)) == (["0", "2", "3"], ["1"])
 
 
+@pytest.mark.parametrize("by_index", [False, True])
+@pytest.mark.parametrize("looks_at", [0, -1])
+def test_a_loop_that_runs_to_its_end_repeats_nothing(by_index, looks_at):
+    def body(some):
+        some[looks_at]
+        for index, item in ((n, some[n]) for n in range(len(some))) if by_index else enumerate(some):
+            some.fail(index, Reject("no")) if item.do == "reject" else done.append(int(item.id))
+
+    for steps in product(["ok", "reject"], repeat=4):
+        done = []
+        harness, _ = batched(Queue("q"), body)
+        harness.send("q", *items(*steps))
+        harness.advance(DAY)
+        assert done == [index for index, each in enumerate(steps) if each == "ok"]
+
+
 @pytest.mark.parametrize("leaves", [False, True])
 @pytest.mark.parametrize("by_index", [False, True])
 @pytest.mark.parametrize("source", [Queue("q"), Queue("q", fifo=True), Stream("q")], ids=repr)
-@pytest.mark.parametrize("looks_first", [len, list, lambda some: some[0]])
+@pytest.mark.parametrize("looks_first", [len, list, lambda some: some[-1]])
 def test_so_do_those_of_a_loop_from_the_end(source, by_index, leaves, looks_first):
     def body(some):
         looks_first(some)

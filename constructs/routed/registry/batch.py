@@ -21,8 +21,8 @@ class Batch(Sequence[T_co]):
         self._loops: list[Iterator[T_co]] = []
         self._reversed_loops: list[Iterator[T_co]] = []
         self._indexed = self._last_indexed = 0
-        self._previous, self._fallen_to = -2, 0
-        """The index that was read last, and the last that a loop from the end may have read."""
+        self._last_two: tuple[int, ...] = ()
+        """The indexes that were read last, since a loop began."""
 
     def fail(self, index: int, error: BaseException | Callable[[], BaseException]) -> None:
         """Fail one item, as if a handler of its own had raised `error`."""
@@ -36,19 +36,25 @@ class Batch(Sequence[T_co]):
     @property
     def reached(self) -> range:
         """The items that the handler got to. If it left its loop after a failure, it cannot have handled the rest."""
-        lowest = [*map(length_hint, self._reversed_loops), self._fallen_to]
+        lowest = [*map(length_hint, self._reversed_loops), *self._end_of_a_fall()]
         first = max((each for each in lowest if each in self.failures), default=0)
         stops = [self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
         furthest = max([self._indexed, *stops]) if self.failures else 0
         end = min([furthest or len(self), *(stop for stop in stops if stop - 1 in self.failures)])
         return range(first, max(end, min(self.failures, default=0) + 1))
 
+    def _end_of_a_fall(self) -> tuple[int, ...]:
+        """The last index that was read, if it may belong to a loop from the end."""
+        before, last = (None, None, *self._last_two)[-2:]
+        falls = last is not None and (before == last + 1 or (last == len(self) - 1 and before != last - 1))
+        return self._last_two[-1:] * falls
+
     def __len__(self) -> int:
         return len(self._payloads)
 
     def __iter__(self) -> Iterator[T_co]:
         self._loops.append(loop := iter(self._payloads))
-        self._last_indexed = 0
+        self._last_indexed, self._last_two = 0, ()
         return loop
 
     def __reversed__(self) -> Iterator[T_co]:
@@ -65,11 +71,8 @@ class Batch(Sequence[T_co]):
         read = range(len(self))[index]
         self._indexed = max(self._indexed, (read if isinstance(read, int) else max(read, default=-1)) + 1)
         self._last_indexed = read + 1 if isinstance(read, int) else 0
-        if isinstance(read, int) and read != self._previous:
-            starts_at_the_end = read == len(self) - 1 != self._previous + 1
-            if starts_at_the_end or read + 1 in (self._previous, self._fallen_to):
-                self._fallen_to = read
-            self._previous = read
+        if isinstance(read, int) and (read,) != self._last_two[-1:]:
+            self._last_two = *self._last_two[-1:], read
         return self._payloads[index]
 
     def __repr__(self) -> str:
