@@ -1,11 +1,13 @@
 """`routed contract`, on functions that are described in this process."""
 
 import json
+import operator
 import re
 import subprocess
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 import pytest
@@ -162,6 +164,18 @@ RECEIVED = [
     (*late(str, "pattern", re.compile("a", re.I), re.compile("a")), 0, "through a pattern with re.I"),
     (model(v=float), model(v=(float, Field(allow_inf_nan=False))), 0, "through allow_inf_nan=False"),
     (*late(float, "allow_inf_nan", None, False), 0, "through allow_inf_nan=False"),
+    *(
+        (*(model(v=Annotated[int, Predicate(each)]) for each in pair), 0, '"v" passes through')
+        for pair in (
+            [above(Decimal(each)) for each in (0, 5)],
+            [partial(operator.gt, each) for each in (9, 5)],
+            [frozenset(each).__contains__ for each in ([1, 2], [1])],
+            [lambda value, limit=each: value > limit for each in (0, 5)],
+        )
+    ),
+    (*(model(v=Annotated[int, Predicate(above(each))]) for each in ("/a", "/b")), 0, "No breaking change.\n"),
+    (model(v=(Decimal, Field(allow_inf_nan=True))), model(v=Decimal), 0, "through allow_inf_nan=True"),
+    (model(v=dict[int, int]), model(v=dict[Annotated[int, Predicate(keep)], int]), 0, '"v.(keys)" passes through'),
     (*counted_in("val_temporal_unit", "milliseconds", "seconds"), 1, "took milliseconds, and now takes seconds"),
     (ID, model(id=str, note=(str, "")), 0, "The app has changed"),
     (ID, model(id=str | int), 0, "No breaking"),

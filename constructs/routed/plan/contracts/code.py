@@ -5,8 +5,11 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from hashlib import sha256
+from os.path import isabs
 from typing import Any
 
 from routed.registry.handlers import name_of
@@ -45,28 +48,48 @@ def _unjudged_settings(schema: Any, config: Any) -> Iterator[tuple[str, str]]:
     is_finite = schema.get("type") == "float" and not schema.get("allow_inf_nan", config.allow_inf_nan)
     if is_finite or "forbid_inf_nan" in str(schema.get("function")):
         yield "checks", "allow_inf_nan=False"
+    if schema.get("type") == "decimal" and schema.get("allow_inf_nan"):
+        yield "converts", "allow_inf_nan=True"
 
 
 def _note(role: str, function: Any) -> dict[str, str] | None:
     """None for pydantic's own code, whose effect its schema states."""
     if getattr(function, "__qualname__", "").startswith("apply_known_metadata."):  # As around a Predicate.
         function = getattr(inspect.getclosurevars(function).nonlocals.get("annotation"), "func", function)
-    captured = [getattr(getattr(function, "__self__", None), "pattern", None)]
+    given = function
     while isinstance(function, partial):
-        captured += [*function.args, *function.keywords.values()]
         function = function.func
-    with suppress(ValueError):  # A cell may be empty.
-        captured += [each.cell_contents for each in getattr(function, "__closure__", None) or ()]
     module = str(getattr(function, "__module__", None)).partition(".")[0]
     if (
         function is None
         or module in ("pydantic", "pydantic_core")
-        or (role == "checks" and module in sys.stdlib_module_names)
+        or (role == "checks" and module in sys.stdlib_module_names and not _captured(given))
     ):
         return None
     try:
         words = inspect.getsource(function).split()
     except (OSError, TypeError):
         words = []
-    words += [repr(each) for each in captured if isinstance(each, str | int | float)]
+    words += _captured(given)
     return {"name": name_of(function), "role": role, "digest": sha256(" ".join(words).encode()).hexdigest()[:8]}
+
+
+def _captured(value: Any, depth: int = 4) -> list[str]:
+    """The plain values that a callable holds. Not a path, which differs between machines."""
+    if isinstance(value, str | int | float | Decimal | date | time | timedelta | range | re.Pattern):
+        return [] if isinstance(value, str) and isabs(value) else [repr(value)]  # noqa: PTH117
+    held = [text for each in _parts(value) for text in _captured(each, depth - 1)] if depth else []
+    return sorted(held) if isinstance(value, set | frozenset) else held
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        yield from value.items() if isinstance(value, dict) else value
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif inspect.isfunction(value):
+        yield from (value.__defaults__, value.__kwdefaults__)
+        with suppress(ValueError):  # A cell may be empty.
+            yield from [each.cell_contents for each in value.__closure__ or ()]
+    elif inspect.isroutine(value) and not inspect.ismethod(value):  # Of a pattern or a set, say.
+        yield getattr(value, "__self__", None)

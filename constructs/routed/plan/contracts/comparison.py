@@ -250,7 +250,7 @@ class _Comparison:
         """Those that the offered schema does not name."""
         if KEYS in other:
             keys = self.compare(one.get(KEYS, _STRING), other[KEYS])
-            yield from (gap._replace(weight=Weight.SOME, example=NO_EXAMPLE, path=("(keys)",)) for gap in keys)
+            yield from (_at_most(gap, Weight.SOME)._replace(example=NO_EXAMPLE, path=("(keys)",)) for gap in keys)
         if extra is False:
             return
         extra = extra if isinstance(extra, dict) else _ANYTHING
