@@ -100,12 +100,12 @@ def test_items_that_the_handler_never_reached_come_again(source, looks_first, by
     assert (sorted(done), dead(harness)) == (["0", "2", "3"], ["1"])
 
 
-@pytest.mark.parametrize("by_index", [False, True])
+@pytest.mark.parametrize("step", [None, 1, -1])
 @pytest.mark.parametrize("looks_at", [0, -1])
-def test_a_loop_that_runs_to_its_end_repeats_nothing(by_index, looks_at):
+def test_a_loop_that_runs_to_its_end_repeats_nothing(step, looks_at):
     def body(some):
         some[looks_at]
-        for index, item in ((n, some[n]) for n in range(len(some))) if by_index else enumerate(some):
+        for index, item in ((n, some[n]) for n in range(len(some))[::step]) if step else enumerate(some):
             some.fail(index, Reject("no")) if item.do == "reject" else done.append(int(item.id))
 
     for steps in product(["ok", "reject"], repeat=4):
@@ -113,7 +113,7 @@ def test_a_loop_that_runs_to_its_end_repeats_nothing(by_index, looks_at):
         harness, _ = batched(Queue("q"), body)
         harness.send("q", *items(*steps))
         harness.advance(DAY)
-        assert done == [index for index, each in enumerate(steps) if each == "ok"]
+        assert sorted(done) == [index for index, each in enumerate(steps) if each == "ok"]
 
 
 @pytest.mark.parametrize("leaves", [False, True])

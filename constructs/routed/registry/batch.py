@@ -38,7 +38,8 @@ class Batch(Sequence[T_co]):
         """The items that the handler got to. If it left its loop after a failure, it cannot have handled the rest."""
         lowest = [*map(length_hint, self._reversed_loops), *self._end_of_a_fall()]
         first = max((each for each in lowest if each in self.failures), default=0)
-        stops = [self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
+        fell_through = self._last_two == (1, 0) and self._indexed == len(self)
+        stops = [0 if fell_through else self._last_indexed, *(len(self) - length_hint(each) for each in self._loops)]
         furthest = max([self._indexed, *stops]) if self.failures else 0
         end = min([furthest or len(self), *(stop for stop in stops if stop - 1 in self.failures)])
         return range(first, max(end, min(self.failures, default=0) + 1))
