@@ -175,6 +175,8 @@ RECEIVED = [
     ),
     (*(model(v=Annotated[int, Predicate(above(each))]) for each in ("/a", "/b")), 0, "No breaking change.\n"),
     (model(v=(Decimal, Field(allow_inf_nan=True))), model(v=Decimal), 0, "through allow_inf_nan=True"),
+    (model(ConfigDict(allow_inf_nan=True), v=Decimal), model(v=Decimal), 0, "through allow_inf_nan=True"),
+    (*(model(v=Annotated[int, Predicate(each.__contains__)]) for each in ({1: 0, 2: 0}, {2: 0, 1: 0})), 0, "change.\n"),
     (model(v=dict[int, int]), model(v=dict[Annotated[int, Predicate(keep)], int]), 0, '"v.(keys)" passes through'),
     (*counted_in("val_temporal_unit", "milliseconds", "seconds"), 1, "took milliseconds, and now takes seconds"),
     (ID, model(id=str, note=(str, "")), 0, "The app has changed"),

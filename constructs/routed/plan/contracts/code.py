@@ -48,7 +48,7 @@ def _unjudged_settings(schema: Any, config: Any) -> Iterator[tuple[str, str]]:
     is_finite = schema.get("type") == "float" and not schema.get("allow_inf_nan", config.allow_inf_nan)
     if is_finite or "forbid_inf_nan" in str(schema.get("function")):
         yield "checks", "allow_inf_nan=False"
-    if schema.get("type") == "decimal" and schema.get("allow_inf_nan"):
+    if schema.get("type") == "decimal" and schema.get("allow_inf_nan", config.config_dict.get("allow_inf_nan")):
         yield "converts", "allow_inf_nan=True"
 
 
@@ -79,7 +79,8 @@ def _captured(value: Any, depth: int = 4) -> list[str]:
     if isinstance(value, str | int | float | Decimal | date | time | timedelta | range | re.Pattern):
         return [] if isinstance(value, str) and isabs(value) else [repr(value)]  # noqa: PTH117
     held = [text for each in _parts(value) for text in _captured(each, depth - 1)] if depth else []
-    return sorted(held) if isinstance(value, set | frozenset) else held
+    # A list or a dict may have been made from a set, whose order differs from run to run.
+    return [" ".join(held if isinstance(value, tuple) else sorted(held))] if held else []
 
 
 def _parts(value: Any) -> Iterator[Any]:
