@@ -1,6 +1,5 @@
 """CPU time from starting Python to the first result, on the built assets"""
 
-import inspect
 import json
 import os
 import shutil
@@ -22,11 +21,8 @@ from routed.bundling.target import Target
 from routed.runtime.aws.wiring import VARIABLE
 
 ZIP_DATE = 315_532_800
-MODELS = "from typing import Any\nfrom pydantic import BaseModel\n" + "".join(
-    [inspect.getsource(work.Line), inspect.getsource(work.Order), inspect.getsource(work.handle)]
-)
 FILES = {
-    "models.py": MODELS,
+    "models.py": work.MODELS,
     "bare.py": """
 from models import Order, handle
 def handler(event, context):

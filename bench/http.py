@@ -113,7 +113,7 @@ def cold(routes: int) -> str:
     files = {f"{module}.py": source_of(rival, routes) for rival, module in modules.items()}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        code, layer = cold_start.task(scratch, files | {"models.py": cold_start.MODELS}), cold_start.layer(scratch)
+        code, layer = cold_start.task(scratch, files | {"models.py": work.MODELS}), cold_start.layer(scratch)
 
         def start(rival: str) -> float:
             module = "routed.runtime.entry" if rival == "routed" else modules[rival]

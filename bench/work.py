@@ -1,5 +1,6 @@
 """The work that everything is measured on, and how rivals are timed."""
 
+import inspect
 import json
 import time
 from base64 import b64encode
@@ -38,6 +39,12 @@ class Order(BaseModel):
 
 def handle(order: Any) -> None:
     pass
+
+
+MODELS = "from typing import Any\nfrom pydantic import BaseModel\n" + "".join(
+    [inspect.getsource(Line), inspect.getsource(Order), inspect.getsource(handle)]
+)
+"""The three above, for a rival that runs in a process of its own."""
 
 
 def body(number: int, key: str | None = None, lines: int = 3, key_at: int = 4) -> str:

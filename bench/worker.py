@@ -9,23 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from bench.nats_server import PROGRAM, NatsServer
-from bench.work import body, in_turn
+from bench.work import MODELS, body, in_turn
 from routed.work.jetstream.connection import Connection, Outgoing
 from routed.work.jetstream.forms import Place
 
 PLACE = Place("queue", "orders", "orders", False)
 COUNTING = """
 import os, time
-from pydantic import BaseModel
-class Line(BaseModel):
-    sku: str
-    quantity: int
-    price: float
-class Order(BaseModel):
-    order_id: str
-    customer: str
-    currency: str
-    lines: list[Line]
 seen, first, total, url = 0, 0, int(os.environ["TOTAL"]), os.environ["ROUTED_PROVIDER"]
 def count():
     global seen, first
@@ -83,7 +73,7 @@ def drained(code: str, total: int, lines: int = 3) -> tuple[float, float]:
                 bodies = [body(number, lines=lines).encode() for number in range(100)]
                 errors = connection.publish([Outgoing(PLACE.subject, bodies[n % 100], headers) for n in range(total)])
                 assert not any(errors)
-            Path(folder, "registry.py").write_text(COUNTING + code)
+            Path(folder, "registry.py").write_text(MODELS + COUNTING + code)
             command = ["-m", "routed.work", folder] if "event_registry" in code else [f"{folder}/registry.py"]
             environment = {**os.environ, "TOTAL": str(total), "ROUTED_PROVIDER": server.url, "TMPDIR": folder}
             output = subprocess.check_output(
