@@ -7,10 +7,11 @@ from typing import Any, Concatenate, Generic, NamedTuple, Protocol, TypeVar
 
 from routed.registry.errors import quoted
 from routed.registry.handlers import name_of
-from routed.registry.publisher import Attributes, Delay
+from routed.registry.publisher import Attributes, Delay, Sending
 from routed.registry.source import Source
 from routed.testing.addressing import Recipient, every_recipient, means
 from routed.testing.errors import HarnessError
+from routed.testing.fakes import Send
 from routed.testing.function import Function
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Handles(Protocol[T_contra]):
 
 
 class Ways(NamedTuple):
-    send: Callable[..., Any]
+    send: Callable[[Send, Sequence[Any]], Any]
     fire: Callable[[str], None]
 
 
@@ -41,8 +42,8 @@ class Address(Generic[T]):
     ) -> Any:
         """As `Harness.send`, with the route's source and key."""
         __tracebackhide__ = True
-        how = {"group": group, "deduplication_id": deduplication_id, "delay": delay, "attributes": attributes}
-        return self._ways.send(self._found, payloads, key=self._found[0].route.key, **how)
+        send = Send(self._found, self._found[0].route.key, Sending(group, delay, attributes), deduplication_id)
+        return self._ways.send(send, payloads)
 
     def fire(self) -> None:
         """Run its schedule now."""

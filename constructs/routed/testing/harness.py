@@ -31,7 +31,7 @@ from routed.sources.http import Http
 from routed.sources.http.fake import Client, Given, HttpResponse
 from routed.sources.schedule.fake import Scheduler
 from routed.testing.address import Address, Handles, Taking, Ways, routes_of
-from routed.testing.addressing import Recipient, means, recipients, same_class, unknown_source
+from routed.testing.addressing import means, recipients, same_class, unknown_source
 from routed.testing.clock import Chaos, Clock
 from routed.testing.cloud import Published, Trigger
 from routed.testing.deployment import deploy
@@ -121,8 +121,8 @@ class Harness:
     ) -> Any:
         """Send models, plain values or raw text and bytes, and run all that is due. `Invoke` returns its response."""
         __tracebackhide__ = True
-        how = {"group": group, "deduplication_id": deduplication_id, "delay": delay, "attributes": attributes}
-        return self._send(recipients(self._functions, source), payloads, key=key, **how)
+        send = Send(recipients(self._functions, source), key, Sending(group, delay, attributes), deduplication_id)
+        return self._send(send, payloads)
 
     @overload
     def to(
@@ -150,11 +150,9 @@ class Harness:
         """The route of a handler. A type checker takes its first parameter for the payload."""
         return Address(routes_of(self._functions, handler, source, key), Ways(self._send, self.fire))
 
-    def _send(self, found: list[Recipient], payloads: Sequence[Any], *, key: str | None, **how: Any) -> Any:
+    def _send(self, send: Send, payloads: Sequence[Any]) -> Any:
         __tracebackhide__ = True
-        delay, attributes = how["delay"], how["attributes"]
-        send = Send(found, key, Sending(how["group"], delay, attributes), how["deduplication_id"])
-        declared = found[0].source
+        declared, delay, attributes = send.found[0].source, send.sending.delay, send.sending.attributes
         if (delay or attributes) and not declared.publishable:
             raise HarnessError(f"{declared.label} takes no {'delay' if delay else 'attributes'}.")
         with self._settling():
