@@ -86,25 +86,31 @@ class Sender:
     def send_all(self, entries: list[Entry], pause: Callable[[float], None]) -> None:
         sent = 0
         for batch in batches(entries, 1 if self.ordered else self.max_entries, self.max_call_bytes, self.size):
-            refused = self._send_with_retries(batch, pause)
+            refused = send_with_retries(self.send, batch, pause, final=(Exception,))  # botocore retries a call.
             sent += len(batch) - len(refused)
             if refused:
                 raise PublishError(
                     f"{self.source.label}: only {sent} of {len(entries)} messages were accepted: {refused[0]}."
                 )
 
-    def _send_with_retries(self, entries: list[Entry], pause: Callable[[float], None]) -> list[str]:
-        """The error codes of the entries that were never accepted."""
-        for wait in (*RETRY_PAUSES, None):
-            try:
-                codes = self.send(entries)
-            except Exception as error:  # botocore has retried the call as a whole.
-                return [error_code(error)] * len(entries)
-            entries = [entry for entry, code in zip(entries, codes, strict=True) if code]
-            if not entries or wait is None:
-                break
-            pause(wait)
-        return [code for code in codes if code]
+
+def send_with_retries(
+    send: Callable[[list[Any]], list[str | None]],
+    entries: list[Any],
+    pause: Callable[[float], None],
+    final: tuple[type[Exception], ...] = (),
+) -> list[str]:
+    """The error codes of the entries that were never accepted. A `final` error refuses all that are left."""
+    for wait in (*RETRY_PAUSES, None):
+        try:
+            codes = send(entries)
+        except final as error:
+            return [error_code(error)] * len(entries)
+        entries = [entry for entry, code in zip(entries, codes, strict=True) if code]
+        if not entries or wait is None:
+            break
+        pause(wait)
+    return [code for code in codes if code]
 
 
 class SqsSender(Sender):

@@ -15,7 +15,7 @@ from routed.registry.event_registry import EventRegistry
 from routed.registry.publisher import Publisher, Sending
 from routed.registry.source import Source
 from routed.runtime.aws.client import error_code
-from routed.runtime.aws.sending import RETRY_PAUSES, sender_for
+from routed.runtime.aws.sending import send_with_retries, sender_for
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.context import Invocation
 from routed.runtime.route.serializing import bodies_of
@@ -133,17 +133,13 @@ def prepared(
 
 def send_all(connection: Connection, source: Source, messages: list[Outgoing]) -> None:
     """A message's id makes sending it again safe."""
-    waiting = messages
-    for pause in (*RETRY_PAUSES, None):
-        errors = connection.publish(waiting)
-        if not (waiting := [each for each, error in zip(waiting, errors, strict=True) if error]):
-            return
-        if pause is not None:
-            time.sleep(pause)
-    cause = error_code(next(filter(None, errors)))
-    raise PublishError(
-        f"{source.label}: only {len(messages) - len(waiting)} of {len(messages)} messages were accepted: {cause}."
-    )
+
+    def send(waiting: list[Outgoing]) -> list[str | None]:
+        return [error_code(each) if each else None for each in connection.publish(waiting)]
+
+    if refused := send_with_retries(send, messages, time.sleep):
+        accepted = len(messages) - len(refused)
+        raise PublishError(f"{source.label}: only {accepted} of {len(messages)} messages were accepted: {refused[0]}.")
 
 
 def _plan(function: str, registries: Sequence[EventRegistry], only: Collection[str]) -> FunctionPlan:
