@@ -34,7 +34,8 @@ class SqsWire(Wire):
         fifo = arn.endswith(".fifo") or self.source.ordered  # Not MessageGroupId: fair queues carry one too.
         inbox = invocation.inbox or (SqsInbox(provider, arn, fifo) if provider else None)
         batch = PerItem(invocation, records, inbox, group_of if fifo else None, goes_on=self.reports)
-        return self.report(invocation, batch.settle(self.receive, any_redelivered=any_redelivered(records)))
+        redelivered = inbox is not None and any_redelivered(records)  # Only an inbox has a use for it.
+        return self.report(invocation, batch.settle(self.receive, any_redelivered=redelivered))
 
     def direct_records(self, event: Any, request_id: str) -> list[Any]:
         """As they would have come through the queue."""
