@@ -37,12 +37,7 @@ def layer_asset(requirements: Requirements, target: Target) -> Asset:
 
     def fill(folder: Path) -> None:
         copy(everything_in(packages), folder / "python")
-        own = {
-            name: file
-            for name, file in _own_files().items()
-            if not name.endswith(_NOT_SHIPPED) and "/jetstream/" not in name
-        }
-        copy({name: file for name, file in own.items() if name.startswith(_SHIPPED)}, folder / "python/routed")
+        copy({name: file for name, file in _own_files().items() if _ships(name)}, folder / "python/routed")
         compile_bytecode(folder, "/opt", target.python)
 
     return _asset("layers", packages.name, target, fill)
@@ -72,6 +67,10 @@ def own_digest() -> str:
 @cache
 def _own_files() -> Files:
     return dict(walk(PACKAGE, skip=("cdk", "cli", "testing")))
+
+
+def _ships(name: str) -> bool:
+    return name.startswith(_SHIPPED) and not name.endswith(_NOT_SHIPPED) and "/jetstream/" not in name
 
 
 def _asset(kind: str, content: str, target: Target, fill: Callable[[Path], object]) -> Asset:

@@ -44,8 +44,7 @@ class Access:
 
     def grant(self, grantee: iam.IGrantable) -> None:
         """All but what only Lambda itself needs."""
-        keys = [key_statement(key, sorted(actions)) for key, actions in self._keys.items()]
-        for statement in (*self._statements(without=("logs:", "ec2:")), *keys):
+        for statement in (*self._statements(without=("logs:", "ec2:")), *self._key_statements()):
             grantee.grant_principal.add_to_principal_policy(statement)
 
     def _statements(self, without: tuple[str, ...] = ()) -> list[iam.PolicyStatement]:
@@ -56,14 +55,17 @@ class Access:
             if not actions[0].startswith(without)
         ]
 
+    def _key_statements(self) -> list[iam.PolicyStatement]:
+        return [key_statement(key, sorted(actions)) for key, actions in self._keys.items()]
+
     def attach(self, scope: Construct, role: iam.IRole, *, shared: bool = False) -> iam.Policy:
         """A policy of its own, in this stack, so that a role from another stack makes no cycle."""
         # CDK names a policy by its logical id, so two stacks would overwrite each other's on a role that they share.
         name = f"routed-{scope.node.addr[:14]}-{Fn.select(2, Fn.split('/', Aws.STACK_ID))}" if shared else None
         policy = iam.Policy(scope, "Policy", statements=self._statements(), policy_name=name)
         role.attach_inline_policy(policy)  # Which an immutable role declines.
-        for key, actions in self._keys.items():
-            policy.add_statements(key_statement(key, sorted(actions)))
+        for statement in self._key_statements():
+            policy.add_statements(statement)
         return policy
 
 

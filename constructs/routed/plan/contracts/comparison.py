@@ -340,9 +340,8 @@ def _fits_type(one: Schema, other: Schema) -> bool:
 
 def _may_convert(one: Schema, other: Schema) -> bool:
     """Whether some value of the one's type is likely to pass for the other's."""
-    ours, theirs = _types(one) | ({"number"} if one.get("format") == "decimal" else set()), _types(other)
-    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or other.get("format") in TIMES
-    return not ours or (takes_numbers and not ours.isdisjoint(("integer", "number")))
+    ours = _types(one) | ({"number"} if one.get("format") == "decimal" else set())
+    return not ours or (_takes_numbers(other) and not ours.isdisjoint(("integer", "number")))
 
 
 def _may_take(node: Schema, value: Any) -> bool:
@@ -351,5 +350,8 @@ def _may_take(node: Schema, value: Any) -> bool:
     if admits(node, value) or (kind in theirs and (kind in ("array", "object") or "format" in node)):
         return True
     is_number = kind in ("boolean", "integer", "number") or (kind == "string" and any(map(str.isdigit, value[:1])))
-    takes_numbers = not theirs.isdisjoint(("integer", "number", "boolean")) or node.get("format") in TIMES
-    return kind not in theirs and is_number and takes_numbers
+    return kind not in theirs and is_number and _takes_numbers(node)
+
+
+def _takes_numbers(node: Schema) -> bool:
+    return not _types(node).isdisjoint(("integer", "number", "boolean")) or node.get("format") in TIMES

@@ -26,7 +26,7 @@ def runs(schedule: Schedule, after: datetime) -> Iterator[datetime]:
     expression = tidy(schedule.expression)
     if len(expression) > MAX_LENGTH:
         raise ExpressionError(f"is longer than Scheduler's {MAX_LENGTH} characters. Split it into two schedules")
-    form, _, inside = expression.removesuffix(")").partition("(")
+    form, inside = _parts(expression)
     if form not in ("cron", "rate", "at") or not expression.endswith(")"):
         fix = f'"cron({expression})"' if len(expression.split()) > 4 else '"rate(1 hour)" or "cron(0 2 * * ? *)"'
         raise ExpressionError(f"is not cron(...), rate(...) or at(...). Write it like {fix}")
@@ -41,13 +41,13 @@ def runs(schedule: Schedule, after: datetime) -> Iterator[datetime]:
 
 def period_of(schedule: Schedule) -> int | None:
     """In seconds, of a rate."""
-    form, _, inside = tidy(schedule.expression).removesuffix(")").partition("(")
+    form, inside = _parts(tidy(schedule.expression))
     return _period(inside) if form == "rate" else None
 
 
 def skipped_run(schedule: Schedule, now: datetime) -> datetime | None:
     """The next local time within a year that daylight saving skips, unless the schedule runs in every hour anyway."""
-    form, _, inside = tidy(schedule.expression).removesuffix(")").partition("(")
+    form, inside = _parts(tidy(schedule.expression))
     if form != "cron" or schedule.timezone == "UTC":
         return None
     zone, cron = ZoneInfo(schedule.timezone), Cron(inside)
@@ -82,6 +82,12 @@ def timezone_problem(timezone: object) -> str | None:
 @cache
 def _zones() -> frozenset[str]:
     return frozenset(files("tzdata").joinpath("zones").read_text().split())
+
+
+def _parts(expression: str) -> tuple[str, str]:
+    """Its form, and what stands in its brackets."""
+    form, _, inside = expression.removesuffix(")").partition("(")
+    return form, inside
 
 
 def _period(text: str) -> int:

@@ -95,9 +95,10 @@ class NatsFeed:
     def dead_letter(self, failures: Sequence[Failure]) -> list[Failure]:
         letters = [self._letter(each) for each in failures]
         results = self._connection.publish(letters)
-        for failure in (each for each, error in zip(failures, results, strict=True) if error is None):
+        stored = [each for each, error in zip(failures, results, strict=True) if error is None]
+        for failure in stored:
             log.info("Message %s is dead-lettered.", failure.id, extra={"message_id": failure.id, "key": failure.key})
-        return [each for each, error in zip(failures, results, strict=True) if error is None]
+        return stored
 
     def attempts_allowed(self) -> int:
         return self._consumer.backstop
