@@ -1,15 +1,16 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed node_modules/.package-lock.json
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/node_modules/.bin:$(PATH)
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed node_modules/.package-lock.json
+export PATH := $(abspath $(BIN)):$(CURDIR)/node_modules/.bin:$(PATH)
 OFFLINE := $(BIN)/python -m routed.offline
 
-.PHONY: nats install test quick lint demo synth bench lock acceptance
+.PHONY: nats install test quick simulation lint demo synth bench lock acceptance
 
 install: $(READY)
 
-.venv/.installed: pyproject.toml requirements.lock
-	$(PYTHON) -m venv .venv
+$(VENV)/.installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $$(grep '^uv==' requirements.lock)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -r requirements.lock -e .
 	touch $@
@@ -28,7 +29,7 @@ lint: $(READY)
 
 # From Debian's package, where there is one. Without it, the tests on NATS are skipped, and say so.
 nats: $(READY)
-	@command -v nats-server >/dev/null || { mkdir -p .venv/nats && cd .venv/nats && apt-get download nats-server && \
+	@command -v nats-server >/dev/null || { mkdir -p $(VENV)/nats && cd $(VENV)/nats && apt-get download nats-server && \
 		dpkg -x nats-server*.deb . && cp usr/*bin/nats-server ../bin/; } >/dev/null 2>&1 || \
 		echo "nats-server is not installed, and no package of it was found: its tests will be skipped."
 
@@ -37,6 +38,10 @@ test: lint nats
 
 quick: $(READY)
 	$(BIN)/pytest -q -n 2 functions $(addprefix tests/,registry runtime plan dead_letters testing test_layout.py)
+
+# The simulation's long mode. ARGS="--count 1000 --first 500" chooses the seeds.
+simulation: $(READY)
+	$(OFFLINE) $(BIN)/python -m tests.simulation $(ARGS)
 
 # The only target that uses the shell's AWS credentials. It asks first.
 acceptance: $(READY)
