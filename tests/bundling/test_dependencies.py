@@ -109,7 +109,7 @@ def test_a_package_pinned_to_a_private_index_comes_from_it(tmp_path, public, pri
 
 def test_a_lock_for_another_python_is_refused(tmp_path, public):
     text = pyproject("lib").replace(">=3.11", f"=={HOST_PYTHON}.*")
-    run(folder := write(tmp_path / "f", {"pyproject.toml": text}), "lock", "--python", sys.executable)
+    run(folder := write(tmp_path / "f", {"pyproject.toml": text}), "lock")
     other = "3.12" if HOST_PYTHON != "3.12" else "3.13"
     with pytest.raises(SynthError, match=f"runs on {other}. Pass another runtime="):
         dependencies.installed(requirements_of(folder), Target(other, "aarch64"))

@@ -54,8 +54,11 @@ class Target:
 
 
 def uv(*arguments: str | Path, cwd: Path | None = None, **variables: str) -> subprocess.CompletedProcess[str]:
+    """uv looks for a Python on the path. The running one may not be there, so its folder is added."""
     command = [find_uv_bin(), "--color", "never", *arguments]
-    return subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).resolve().parent)])
+    environment = os.environ | {"PATH": path} | variables
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
 
 
 @cache
