@@ -1,7 +1,9 @@
-"""Exports that load on first use, so that a cold start or a pytest run pays only for what it touches."""
+"""Shortens a start, such as a cold start or a run of pytest."""
 
+import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 
@@ -17,3 +19,16 @@ def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable
         return value
 
     return load
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Pause garbage collection while imports or clients are made. They live as long as the process anyway."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.freeze()
+            gc.enable()

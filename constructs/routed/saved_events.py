@@ -7,7 +7,7 @@ from routed.registry.layout import Layout
 from routed.registry.source import Source
 from routed.runtime.body.decoding import text_of
 from routed.runtime.body.keys import key_in_body, showable
-from routed.runtime.wires.base import SavedMessage, wire_class
+from routed.runtime.wire import SavedMessage, wire_class
 
 
 def file_text(data: str | bytes) -> str:

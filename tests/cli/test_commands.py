@@ -19,7 +19,7 @@ from routed.dead_letters.reading import from_failure_object, from_message
 from routed.plan.describe import describe
 from routed.plan.description import Described
 from routed.plan.function import plan_function
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from tests.support.deployed import ROUTED
 from tests.support.events import Item
 from tests.support.projects import ROOT

@@ -22,7 +22,7 @@ from routed.dead_letters.model import DeadLetter
 from routed.plan.samples import sample_problem
 from routed.registry.layout import DEFAULT_LAYOUT
 from routed.runtime.aws.sqs import SqsRecord
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.testing import Harness
 from tests.support.events import Item, batch, record
 from tests.support.handlers import act, obedient

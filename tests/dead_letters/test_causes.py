@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from routed import Batch, EventRegistry, Invoke, Queue, Reject, Schedule, Stream, Topic
 from routed.dead_letters.details import details_of_invocation, read_details
 from routed.dead_letters.reading import from_message
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.testing import Harness
 from tests.support.events import Context, Item, batch, message, wired
 from tests.support.handlers import obedient
@@ -138,7 +138,7 @@ def test_a_failed_tick_has_its_details_from_lambdas_record():
     assert (first.attempts, second.failed_at - first.failed_at) == (3, timedelta(days=1))
 
 
-LAYER = '  File "/opt/python/routed/runtime/wires/base.py", line 9, in run_call\n    raise\n'
+LAYER = '  File "/opt/python/routed/runtime/wire.py", line 9, in run_call\n    raise\n'
 OWN = '  File "/var/task/jobs/report.py", line 12, in run\n    send()\n'
 BOTOCORE = '  File "/var/runtime/botocore/client.py", line 600, in _api_call\n    raise\n'
 

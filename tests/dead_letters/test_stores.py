@@ -16,7 +16,7 @@ from routed.dead_letters.archive_store import ArchivedStore
 from routed.dead_letters.queue_store import QueueStore
 from routed.dead_letters.reading import from_failure_object, from_message
 from routed.dead_letters.redrive import redrive, to_queue
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from tests.support.events import ACCOUNT, batch, record, shapes
 
 NOW, DAY = 1.8e9, 86_400

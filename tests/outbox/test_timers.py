@@ -15,8 +15,8 @@ from routed.outbox import DynamoOutbox, SqlOutbox, Transaction
 from routed.outbox.rows import Row, message_in, row_of
 from routed.registry.outbox import OUTBOX_FIELD, SWEEP
 from routed.registry.publisher import SendOptions
-from routed.runtime.outgoing import Outgoing, TypedValue
-from routed.runtime.report.metrics import metric_lines
+from routed.runtime.logs import metric_lines
+from routed.runtime.provider import Outgoing, TypedValue
 from routed.testing import Harness
 from routed.testing.harness import START
 from routed.testing.services import FakeAws

@@ -31,7 +31,7 @@ from routed import (
     Topic,
 )
 from routed.outbox import DynamoOutbox
-from routed.runtime.flows import flow_in
+from routed.runtime.record import flow_in
 from routed.runtime.tracing import trace_delivery
 from routed.testing import Harness
 from tests.support.events import Context, Item, batch, message, wired

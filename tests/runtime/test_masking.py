@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from routed import Dispatcher, EventRegistry, Queue, Reject, Retry
-from routed.runtime.report.masking import Masker
+from routed.runtime.masking import Masker
 from tests.support.events import Context, batch, message, wired
 
 SPELLINGS = {

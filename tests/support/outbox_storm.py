@@ -16,7 +16,7 @@ from routed.outbox.sql.database import Database
 from routed.registry.outbox import SWEEP
 from routed.runtime.aws.client import Aws
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.outcome import Halt
+from routed.runtime.errors import Halt
 from tests.support.databases import Connection
 
 ARN = "arn:aws:{}:us-east-1:000000000000:{}"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routed import Batch, Delivery, Event, EventRegistry, Queue, RegistryError, Retry, Stream, Topic
-from routed.registry.rate import Rate, parse_rate
+from routed.registry.options import Rate, parse_rate
 from routed.testing import Harness
 from tests.support.events import Item
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routed import Queue, Stream
-from routed.runtime.aws.note_stores import NOTES_PREFIX
+from routed.runtime.aws.wiring import NOTES_PREFIX
 from routed.runtime.notes import Note
 from routed.runtime.settle.shared_notes import _notes_in
 from routed.testing.services import FakeAws

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routed import Queue
-from routed.runtime.outgoing import Outgoing, TypedValue
+from routed.runtime.provider import Outgoing, TypedValue
 from routed.work.jetstream.headers import GROUP, TYPED_ATTRIBUTES, attributes_in, headers_of, json_in
 from routed.work.jetstream.names import SourceNames, server_name, token
 

@@ -10,7 +10,7 @@ from constructs import Construct
 from routed.cdk.ids import construct_id
 from routed.plan.consumer import MAX_TIMEOUT, QUEUE_RETENTION_DAYS, Consumer
 from routed.plan.function import FunctionPlan
-from routed.runtime.report.metrics import DEAD_LETTERS, FAILURES, HELD, NAMESPACE, OUTBOX_OVERDUE
+from routed.runtime.logs import DEAD_LETTERS, FAILURES, HELD, NAMESPACE, OUTBOX_OVERDUE
 
 _HOUR, _PERIOD, _OVERDUE_SECONDS = 3600, 300, 900
 FAILING_PERIODS, FAILURE_PERIODS = 3, 5

@@ -17,7 +17,7 @@ from routed.cdk.access import QUEUE_READING, Access, key_statement, scheduler_ro
 from routed.cdk.alarms import Alarms, metric_of, periods_of_an_invocation
 from routed.cdk.retention import RETENTION_ORDER, apply_removal_policy, new_bucket
 from routed.dead_letters.archiver import BUCKET
-from routed.runtime.report.metrics import ARCHIVE_RUNS, NAMESPACE
+from routed.runtime.logs import ARCHIVE_RUNS, NAMESPACE
 
 _MAX_ALARM_ACTIONS = 5
 _TIMEOUT = 900

@@ -7,7 +7,7 @@ from aws_cdk import aws_sqs as sqs
 
 from routed.cdk.alarms import metric_of
 from routed.cdk.build import FunctionBuild
-from routed.runtime.report.metrics import COUNT, DEAD_LETTERS, DURATION, FAILURES, NAMESPACE
+from routed.runtime.logs import COUNT, DEAD_LETTERS, DURATION, FAILURES, NAMESPACE
 
 
 def build_dashboard(build: FunctionBuild, per_route: bool) -> cloudwatch.Dashboard:

@@ -11,7 +11,7 @@ from routed.cdk.ids import construct_id
 from routed.cdk.retention import apply_removal_policy, new_bucket
 from routed.plan.consumer import Consumer, record_age
 from routed.plan.options import start_time
-from routed.runtime.aws.note_stores import KEPT_DAYS, NOTES_PREFIX
+from routed.runtime.aws.wiring import KEPT_DAYS, NOTES_PREFIX
 
 MAX_RETRIES = 10_000
 _NOTE_ACTIONS = ("s3:DeleteObject", "s3:GetObject")

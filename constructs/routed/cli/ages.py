@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from routed.runtime.aws.client import CallAws
+from routed.runtime.aws.wiring import CallAws
 
 
 class Age(NamedTuple):

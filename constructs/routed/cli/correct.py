@@ -24,7 +24,7 @@ from routed.plan.description import Described
 from routed.plan.options import runtime_options
 from routed.registry.delivery import Reject
 from routed.runtime.aws.outputs import DeployedSource
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.saved_events import file_text
 
 

@@ -26,16 +26,17 @@ from routed.dead_letters.redrive import Redriver, replaying_events, replaying_re
 from routed.registry.errors import PublishError, nearest, quoted
 from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
-from routed.runtime.aws.client import Aws, error_code
+from routed.runtime.aws.client import Aws
 from routed.runtime.aws.outputs import DeployedOutbox, DeployedSource, outboxes_in, sources_in
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.session import Clients
 from routed.runtime.aws.sqs import call_queue
-from routed.runtime.body.serializing import as_text, with_key
-from routed.runtime.flows import TRACEPARENT, traceparent_for
+from routed.runtime.body.keys import as_text, with_key
+from routed.runtime.errors import error_code
 from routed.runtime.publishing import make_outgoing
-from routed.runtime.wires.base import wire_class
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.record import TRACEPARENT, traceparent_for
+from routed.runtime.shard_wire import ShardWire
+from routed.runtime.wire import wire_class
 
 _LONGEST_INVOCATION = 910
 

@@ -20,7 +20,7 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.aws.outputs import DeployedSource
 from routed.runtime.publishing import make_outgoing
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.testing.finding import functions_in, is_function
 from routed.work.jetstream.connection import Connection
 from routed.work.jetstream.names import SourceNames

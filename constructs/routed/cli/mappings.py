@@ -10,10 +10,10 @@ from routed.cli.ages import age_of_oldest_message, iterator_age
 from routed.cli.output import CommandError
 from routed.cli.system import Expiry
 from routed.dead_letters.queue_store import queue_counts
-from routed.runtime.aws.client import CallAws, error_code
 from routed.runtime.aws.outputs import DeployedSource
 from routed.runtime.aws.sqs import call_queue
-from routed.runtime.aws.wiring import resource_name
+from routed.runtime.aws.wiring import CallAws, resource_name
+from routed.runtime.errors import error_code
 
 LONGEST_WAIT_SECONDS = 600
 _POLL_SECONDS = 1

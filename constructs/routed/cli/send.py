@@ -19,9 +19,8 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.aws.outputs import DeployedSource
 from routed.runtime.body.decoding import json_or_none, text_of
-from routed.runtime.body.keys import key_in_body, showable
-from routed.runtime.body.serializing import as_text, within
-from routed.runtime.wires.base import SavedMessage
+from routed.runtime.body.keys import as_text, key_in_body, showable, within
+from routed.runtime.wire import SavedMessage
 from routed.saved_events import file_text, key_beside_body, messages_in, own_key
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from routed.dead_letters.bucket_store import FETCHES_AT_ONCE, object_names
 from routed.dead_letters.model import DeadLetter, Store
-from routed.runtime.aws.client import CallAws
-from routed.runtime.aws.wiring import resource_name
+from routed.runtime.aws.wiring import CallAws, resource_name
 
 
 def archive_object(arn: str, message: Mapping[str, Any]) -> tuple[str, bytes]:

@@ -18,10 +18,10 @@ from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.queue_store import QueueStore
 from routed.dead_letters.redrive import RedriveFailure, Redriver, redrive
 from routed.runtime.aws import sqs
-from routed.runtime.aws.client import Aws, CallAws, error_code
-from routed.runtime.aws.wiring import resource_name
-from routed.runtime.report.logs import log
-from routed.runtime.report.metrics import ARCHIVE_RUNS, HELD, metric_line
+from routed.runtime.aws.client import Aws
+from routed.runtime.aws.wiring import CallAws, resource_name
+from routed.runtime.errors import error_code
+from routed.runtime.logs import ARCHIVE_RUNS, HELD, log, metric_line
 
 BUCKET = "ROUTED_ARCHIVE"
 DAYS_BEFORE_EXPIRY = 3

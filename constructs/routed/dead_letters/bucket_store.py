@@ -10,10 +10,9 @@ from functools import cached_property
 from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.reading import from_failure_object
 from routed.registry.layout import Layout
-from routed.runtime.aws.client import CallAws
 from routed.runtime.aws.failure_objects import failure_object
-from routed.runtime.aws.note_stores import NOTES_PREFIX
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.aws.wiring import NOTES_PREFIX, CallAws
+from routed.runtime.shard_wire import ShardWire
 
 _SAVE_SECONDS = 2
 FETCHES_AT_ONCE = 16

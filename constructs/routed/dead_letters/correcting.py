@@ -10,10 +10,10 @@ from routed.registry.delivery import rejection
 from routed.runtime.aws.failure_objects import ShardRecord
 from routed.runtime.aws.sqs import attribute_in_lambda_form
 from routed.runtime.body.decoding import parse, text_of
-from routed.runtime.outgoing import id_from
+from routed.runtime.provider import id_from
+from routed.runtime.queue_wire import SqsWire, sns_envelope
 from routed.runtime.record import Record
-from routed.runtime.wires.base import Wire
-from routed.runtime.wires.queues import SqsWire, sns_envelope
+from routed.runtime.wire import Wire
 
 
 def corrected(letter: DeadLetter, body: str) -> DeadLetter:

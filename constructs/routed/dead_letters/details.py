@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from routed.runtime.flows import is_flow
-from routed.runtime.report.causes import Frame, cause_at, kind_of, last_place
+from routed.runtime.failures import Frame, cause_at, kind_of, last_place
+from routed.runtime.record import is_flow
 
 _FRAME = r'File "(.+)", line (\d{1,9}), in (\S+)'
 

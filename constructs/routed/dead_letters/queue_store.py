@@ -7,7 +7,7 @@ from typing import Any
 
 from routed.dead_letters.model import DeadLetter
 from routed.runtime.aws import sqs
-from routed.runtime.aws.client import CallAws
+from routed.runtime.aws.wiring import CallAws
 
 LEASE_SECONDS = 15
 """The shortest visibility timeout. If a run is killed, its messages stay hidden from the next run this long."""

@@ -13,12 +13,11 @@ from routed.runtime.aws.failure_objects import ShardRecord
 from routed.runtime.aws.sqs import MAX_ATTRIBUTES, SqsRecord
 from routed.runtime.body.decoding import json_or_none, text_of
 from routed.runtime.body.keys import DETAILS_ATTRIBUTE, REASON_ATTRIBUTE, key_in
-from routed.runtime.flows import TRACEPARENT, flow_in
-from routed.runtime.record import Record
+from routed.runtime.queue_wire import SqsWire, sns_attributes, sns_envelope
+from routed.runtime.record import TRACEPARENT, Record, flow_in
 from routed.runtime.settle.decisions import EXHAUSTED
-from routed.runtime.wires.base import Wire
-from routed.runtime.wires.queues import SqsWire, sns_attributes, sns_envelope
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.shard_wire import ShardWire
+from routed.runtime.wire import Wire
 
 UNREADABLE = "unreadable: the object holds no records"
 _NO_ROOM = "its attributes left no room for a reason, which is in the function's log"

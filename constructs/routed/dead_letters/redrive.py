@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from routed.dead_letters.model import DeadLetter, Store
 from routed.runtime.aws import sqs
-from routed.runtime.aws.client import CallAws
+from routed.runtime.aws.wiring import CallAws
 from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES
-from routed.runtime.wires.shards import REPLAY
+from routed.runtime.shard_wire import REPLAY
 
 Invoke = Callable[[Any], tuple[Any, str | None]]
 """Calls the function with an event, and returns its response and its error."""

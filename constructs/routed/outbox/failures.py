@@ -1,8 +1,8 @@
 """Describes what went wrong with an outbox. A database's own text can quote a row, so that is never shown."""
 
-from routed.runtime.aws.client import error_code
-from routed.runtime.report.logs import log
-from routed.runtime.report.redaction import is_safe
+from routed.runtime.errors import error_code
+from routed.runtime.failures import is_safe
+from routed.runtime.logs import log
 
 
 def reason_of(error: BaseException) -> str:

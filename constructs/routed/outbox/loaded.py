@@ -13,7 +13,7 @@ from routed.outbox.store import Store, TooLarge
 from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.invocation import Invocation, Lane
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
 from routed.runtime.route.services import MessageScope, Service
 from routed.runtime.scope import Instance
 from routed.runtime.sends.courier import NotSent

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from routed.outbox.rows import Row, message_in
 from routed.runtime.aws.sending import HELD_BACK, OUT_OF_TIME
 from routed.runtime.aws.wiring import address_of
-from routed.runtime.groups import grouped
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation
-from routed.runtime.outgoing import Outgoing
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
+from routed.runtime.provider import Outgoing
 
 _PAGE_SECONDS = 15
 """The longest that one page of rows is sent for. Its rows are locked or leased meanwhile."""

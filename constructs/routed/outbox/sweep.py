@@ -8,7 +8,7 @@ from routed.outbox.relay import Relay
 from routed.outbox.rows import SECOND, microseconds
 from routed.outbox.store import Store
 from routed.runtime.invocation import Invocation
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 
 
 def sweep(store: Store, invocation: Invocation, seconds: float | None = None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from math import ceil
 
 from routed.plan.consumer import MAX_TIMEOUT, Consumer
 from routed.registry.errors import nearest
-from routed.registry.rate import PACED_SHARE
+from routed.registry.options import PACED_SHARE
 from routed.registry.routes import lambda_handler_problem
 from routed.registry.source import Source
 

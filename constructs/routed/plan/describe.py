@@ -13,12 +13,11 @@ from routed.plan.contracts.schemas import DEFAULT, schema_of, schemas_of
 from routed.plan.manifest import Manifest, OutboxInfo, Publication, RouteInfo, Schema
 from routed.registry.errors import RegistryError, collecting
 from routed.registry.event_registry import EventRegistry
-from routed.registry.handlers import innermost, is_async, model_name, name_of
-from routed.registry.models import adapter_for
+from routed.registry.handlers import adapter_for, innermost, is_async, model_name, name_of
 from routed.registry.outbox import resolved_when
 from routed.registry.routes import Route
 from routed.registry.services import required_factories
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.sources.defaults import outbox_of, possible_sources, valid_routes
 
 

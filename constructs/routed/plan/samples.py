@@ -7,9 +7,9 @@ from routed.registry.delivery import Reject
 from routed.registry.errors import PublishError
 from routed.registry.event_registry import EventRegistry
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.deadline import Deadline
 from routed.runtime.function import LoadedFunction
-from routed.runtime.wires.base import wire_class
+from routed.runtime.timing import Deadline
+from routed.runtime.wire import wire_class
 
 
 def sample_problem(

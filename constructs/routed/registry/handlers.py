@@ -1,4 +1,4 @@
-"""Inspects a handler at registration, and works out how to call it, whatever its shape."""
+"""Inspects a handler at registration, and works out how to call it and how to validate its payload."""
 
 import inspect
 import re
@@ -11,11 +11,16 @@ from inspect import Parameter
 from types import UnionType
 from typing import Annotated, Any, ForwardRef, NamedTuple, Union, get_args, get_origin, get_type_hints
 
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
 from routed.registry.batch import Batch
 from routed.registry.delivery import Delivery, View
 from routed.registry.errors import RegistryError
 
 PAYLOAD, CONTEXT, DELIVERY = "payload", "context", "delivery"
+_OLD_PYDANTIC = "pydantic.v1"
+
+
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -309,3 +314,30 @@ def _constructor_arguments(cls: Any, name: str, services: Container[object]) -> 
                 "Call provide(Type, factory) before registering, or register an instance."
             )
     return _arguments(named, roles)
+
+
+def adapter_for(model: Any) -> TypeAdapter[Any]:
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(model)
+        if isinstance(model, type) and issubclass(model, BaseModel):
+            model.model_rebuild()
+        adapter.rebuild()
+    except (PydanticUserError, NameError, TypeError) as error:
+        raise RegistryError(
+            f"pydantic cannot use {model_name(model)} as a model ({str(error).partition('. ')[0].strip()}). "
+            "If it is a service, call provide(Type, factory) before registering."
+        ) from None
+    if _OLD_PYDANTIC in sys.modules and _uses_old_pydantic(adapter.core_schema):
+        raise RegistryError(
+            f"{model_name(model)} is or uses something from pydantic.v1, which pydantic 2 cannot run. "
+            "Import BaseModel, Field and the types of its fields from pydantic."
+        )
+    return adapter
+
+
+def _uses_old_pydantic(part: Any) -> bool:
+    if isinstance(part, dict):
+        return any(map(_uses_old_pydantic, part.values()))
+    if isinstance(part, list | tuple):
+        return any(map(_uses_old_pydantic, part))
+    return str(getattr(part, "__module__", "")).startswith(_OLD_PYDANTIC)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, Generic, NamedTuple, Protocol, TypedDict, TypeVar, Unpack
 
 from routed.registry.errors import PublishError, RegistryError, quoted
-from routed.registry.models import adapter_for
+from routed.registry.handlers import adapter_for
 from routed.registry.outbox import WHEN_VALUES, When
 from routed.registry.routes import check_key, check_source, key_value
 from routed.registry.source import Source

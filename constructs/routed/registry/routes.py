@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 from routed.registry.errors import RegistryError
 from routed.registry.handlers import (
     Handler,
+    adapter_for,
     has_lambdas_signature,
     inspect_handler,
     inspect_lambda_handler,
@@ -17,7 +18,6 @@ from routed.registry.handlers import (
     split_batch_annotation,
     unwrap_annotation,
 )
-from routed.registry.models import adapter_for
 from routed.registry.source import DEFAULT_NAME, Source
 
 Idempotent = bool | Callable[[Any], object]

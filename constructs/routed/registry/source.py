@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, datacla
 
 from routed.registry.errors import RegistryError, nearest, quoted
 from routed.registry.layout import KEY, Attribute, BodyField, KeyPlace, Layout, place_from_json
-from routed.registry.options import OPTIONAL_KEY, Rule, is_attribute_name, is_path, whole_number
-from routed.registry.rate import RATE_EXPECTED, Rate, parse_rate
+from routed.registry.options import (
+    OPTIONAL_KEY,
+    RATE_EXPECTED,
+    Rate,
+    Rule,
+    is_attribute_name,
+    is_path,
+    parse_rate,
+    whole_number,
+)
 
 T = TypeVar("T")
 DEFAULT_NAME = "default"

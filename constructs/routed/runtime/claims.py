@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from routed.runtime.outcome import FATAL
+from routed.runtime.errors import FATAL
 
 
 class Claim(NamedTuple):

@@ -4,17 +4,15 @@ from typing import Any
 
 from routed.registry.errors import DispatchError, quoted
 from routed.registry.event_registry import Registry, as_registry
+from routed.registry.options import RATE_EXPECTED
 from routed.registry.outbox import OUTBOX_CALLS, OUTBOX_FIELD
-from routed.registry.rate import RATE_EXPECTED
 from routed.registry.source import CALLERS_ALIAS
-from routed.runtime.aws.client import Aws
-from routed.runtime.aws.provider import AwsProvider
+from routed.runtime.aws.client import Aws, AwsProvider
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.deadline import Deadline
 from routed.runtime.decorators import DecoratedCall
 from routed.runtime.function import LoadedFunction
-from routed.runtime.pacer import Pacer
-from routed.runtime.wires.base import Match, Wire, wire_class
+from routed.runtime.timing import Deadline, Pacer
+from routed.runtime.wire import Match, Wire, wire_class
 
 
 class Dispatcher:

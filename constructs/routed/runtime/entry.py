@@ -10,13 +10,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from routed.runtime.startup import collection_paused
-from routed.runtime.tracebacks import log_thread_failure
+from routed._lazy import collection_paused
+from routed.runtime.errors import log_thread_failure
 
 
 def _start() -> Callable[[Any, Any], Any]:
     if not logging.root.handlers:  # Lambda installs a handler, but emulators do not.
-        from routed.runtime.report.json_logs import log_as_json
+        from routed.runtime.logs import log_as_json
 
         log_as_json(sys.stderr)
 

@@ -13,9 +13,8 @@ from contextvars import Context
 from queue import SimpleQueue
 from typing import Any
 
-from routed.runtime.outcome import Outcome
+from routed.runtime.errors import Result, log_background_failure
 from routed.runtime.threads import pool
-from routed.runtime.tracebacks import log_background_failure
 
 Work = Coroutine[Any, Any, Any]
 loop = asyncio.new_event_loop()
@@ -23,18 +22,18 @@ _tasks: set[asyncio.Task[None]] = set()
 """The tasks that have not ended. The loop itself keeps only weak references to them."""
 
 
-def start_task(work: Work, on_done: Callable[[Outcome], object], context: Context | None = None) -> None:
+def start_task(work: Work, on_done: Callable[[Result], object], context: Context | None = None) -> None:
     """On the loop's thread: run `work` as a new task, and call `on_done` when the task has ended."""
-    outcome = Outcome(error=RuntimeError("the handler was cancelled"))
+    outcome = Result(error=RuntimeError("the handler was cancelled"))
 
     async def run() -> None:
         nonlocal outcome
         try:
-            outcome = Outcome(await work)
+            outcome = Result(await work)
         except asyncio.CancelledError:
             pass
         except BaseException as error:  # Even SystemExit, which would otherwise stop the loop.
-            outcome = Outcome(error=error)
+            outcome = Result(error=error)
 
     def finish(task: asyncio.Task[None]) -> None:
         _tasks.remove(task)
@@ -45,9 +44,9 @@ def start_task(work: Work, on_done: Callable[[Outcome], object], context: Contex
     task.add_done_callback(finish)
 
 
-def wait(work: Work) -> Outcome:
+def wait(work: Work) -> Result:
     """On any other thread: run `work` as a new task, with a copy of the caller's context, and wait for its end."""
-    ended: SimpleQueue[Outcome] = SimpleQueue()
+    ended: SimpleQueue[Result] = SimpleQueue()
     loop.call_soon_threadsafe(start_task, work, ended.put)
     return ended.get()
 

@@ -11,15 +11,15 @@ from routed.registry.routes import Route
 from routed.registry.source import Source
 from routed.runtime import publishing
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.deadline import Deadline
 from routed.runtime.decorators import Decorators
 from routed.runtime.invocation import Invocation
+from routed.runtime.logs import install_log_context
 from routed.runtime.provider import Provider
-from routed.runtime.report.logs import install_log_context
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.route.router import Router
 from routed.runtime.route.services import Services
-from routed.runtime.wires.base import wire_class
+from routed.runtime.timing import Deadline
+from routed.runtime.wire import wire_class
 from routed.sources.defaults import outbox_of, possible_sources, valid_routes
 
 if TYPE_CHECKING:

@@ -8,14 +8,12 @@ from typing import Any, Protocol, Self
 from routed.registry.publisher import Publisher
 from routed.registry.source import Source
 from routed.runtime.claims import OpenClaims
-from routed.runtime.deadline import Deadline
 from routed.runtime.decorators import Decorators
-from routed.runtime.flows import flow_from
 from routed.runtime.message import Message
-from routed.runtime.pacer import Pacer
 from routed.runtime.provider import Failure, Provider
-from routed.runtime.record import Record
+from routed.runtime.record import Record, flow_from
 from routed.runtime.scope import Scope, SharedScope
+from routed.runtime.timing import Deadline, Pacer
 
 
 class EarlySettlement(Protocol):

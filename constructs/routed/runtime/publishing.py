@@ -6,26 +6,31 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from decimal import Decimal
-from math import ceil
+from math import ceil, isfinite
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from pydantic import ValidationError
 
 from routed.registry.errors import PublishError
+from routed.registry.handlers import model_name
 from routed.registry.options import is_attribute_name
 from routed.registry.outbox import When
 from routed.registry.publisher import Publisher, SendOptions
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES
-from routed.runtime.body.serializing import as_text, serialize, validate, with_fields, with_key
-from routed.runtime.body.writing import untyped_json
-from routed.runtime.flows import TRACEPARENT, has_room_for_trace
+from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, as_text, with_fields, with_key, within
+from routed.runtime.body.payloads import explain
+from routed.runtime.body.writing import PayloadWriter, plain, untyped_json
 from routed.runtime.invocation import Lane, possible_lanes
 from routed.runtime.message import Message
-from routed.runtime.outgoing import Outgoing, TypedValue, random_id
-from routed.runtime.provider import Provider
+from routed.runtime.provider import Outgoing, Provider, TypedValue, random_id
+from routed.runtime.record import TRACEPARENT, has_room_for_trace
 
 MAX_DELAY_SECONDS = 900
 _CHARACTERS_THAT_SQS_REFUSES = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
+
+
 _TIMERS = 'Timers need an outbox, and a publisher with when="commit".'
 _WHY_NOT = {
     "group": "It keeps no order",
@@ -217,3 +222,38 @@ def _typed(destination: Source, value: Any) -> TypedValue | None:
     if is_list and destination.takes_list_attributes:
         return TypedValue("String.Array", untyped_json(value))
     return None
+
+
+_writers: WeakKeyDictionary[Publisher[Any], PayloadWriter] = WeakKeyDictionary()
+
+
+def validate(publisher: Publisher[Any], payload: Any) -> Any:
+    try:
+        return _writer_of(publisher).validate(payload)
+    except ValidationError as error:
+        raise PublishError(
+            f"{publisher.source.label} takes {model_name(publisher.model)}, and was given "
+            f"{type(payload).__name__} ({explain(error, title=publisher.adapter.validator.title)})."
+        ) from None
+
+
+def serialize(publisher: Publisher[Any], destination: Source, valid: Any) -> str | bytes:
+    """Return the body that has a valid payload where the destination's `payload_from` says."""
+    if publisher.is_raw:
+        return within(destination.layout.payload, valid, is_json=False)
+    text = _writer_of(publisher).json(valid, round_trip=True)
+    if "null" in text and _holds_infinity_or_nan(plain(valid)):
+        raise PublishError(f"{destination.label}: a float is infinite or not a number, and would arrive as null.")
+    return within(destination.layout.payload, text)
+
+
+def _writer_of(publisher: Publisher[Any]) -> PayloadWriter:
+    if publisher not in _writers:
+        _writers[publisher] = PayloadWriter(publisher.adapter)
+    return _writers[publisher]
+
+
+def _holds_infinity_or_nan(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_infinity_or_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and not isfinite(value)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from routed.runtime.outcome import FATAL
+from routed.runtime.errors import FATAL
 from routed.runtime.record import Record
 from routed.runtime.steps import Steps
 

@@ -11,10 +11,10 @@ One of the three functions below then runs the steps. Steps that meet only sync 
 from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar, cast
 
-from routed.runtime.outcome import Outcome
+from routed.runtime.errors import Result
 
 T = TypeVar("T")
-Steps = Generator[Coroutine[Any, Any, Any], Outcome, T]
+Steps = Generator[Coroutine[Any, Any, Any], Result, T]
 
 
 def run_here(steps: Steps[T]) -> T:
@@ -39,15 +39,15 @@ def run_on_loop(steps: Steps[None]) -> None:
 
     from routed.runtime import event_loop
 
-    ended: SimpleQueue[Outcome] = SimpleQueue()
+    ended: SimpleQueue[Result] = SimpleQueue()
 
     def resume(outcome: Any) -> None:
         try:
             event_loop.start_task(steps.send(outcome), on_done=resume)
         except StopIteration:
-            ended.put(Outcome())
+            ended.put(Result())
         except BaseException as error:
-            ended.put(Outcome(error=error))
+            ended.put(Result(error=error))
 
     event_loop.loop.call_soon_threadsafe(resume, None)
     ended.get().result()
@@ -59,9 +59,9 @@ async def run_in_this_task(steps: Steps[T]) -> T:
         work = next(steps)
         while True:
             try:
-                outcome = Outcome(await work)
+                outcome = Result(await work)
             except BaseException as error:
-                outcome = Outcome(error=error)
+                outcome = Result(error=error)
             work = steps.send(outcome)
     except StopIteration as end:
         return cast(T, end.value)

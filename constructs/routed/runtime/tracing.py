@@ -14,10 +14,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from routed.registry.delivery import Delivery
 from routed.runtime.body.keys import TRACE_FIELDS, showable
-from routed.runtime.flows import NO_SPAN, TRACEPARENT
 from routed.runtime.invocation import current_lane
 from routed.runtime.message import Message
 from routed.runtime.publishing import outgoing_trace
+from routed.runtime.record import NO_SPAN, TRACEPARENT
 
 
 def trace_delivery(delivery: Delivery, call_next: Callable[[], Any]) -> Any:

@@ -14,7 +14,7 @@ from routed.registry.outbox import SWEEP
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.wiring import destination_id, resource_name
 from routed.runtime.body.writing import json_value
-from routed.runtime.outcome import Halt
+from routed.runtime.errors import Halt
 from routed.runtime.provider import Failure
 from routed.runtime.record import CallRecord
 from routed.testing.chain import MAX_RECURSION, START, Chain

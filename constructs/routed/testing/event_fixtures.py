@@ -9,7 +9,7 @@ from routed.registry.delivery import Reject
 from routed.registry.errors import quoted
 from routed.registry.source import Source
 from routed.runtime.body.decoding import parse
-from routed.runtime.wires.base import SavedMessage, is_whole_bus_event
+from routed.runtime.wire import SavedMessage, is_whole_bus_event
 from routed.saved_events import file_text, messages_in
 from routed.testing.addressing import Recipient
 from routed.testing.cloud import Cloud

@@ -14,12 +14,10 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.sqs import SqsRecord, copy_of
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES
-from routed.runtime.body.serializing import as_text, with_key, within
-from routed.runtime.body.writing import untyped_json
+from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, as_text, with_key, within
+from routed.runtime.body.writing import plain, untyped_json
 from routed.runtime.publishing import make_outgoing
-from routed.runtime.values import plain
-from routed.runtime.wires.base import SavedMessage
+from routed.runtime.wire import SavedMessage
 from routed.testing.addressing import Recipient, choose_recipient
 from routed.testing.cloud import Cloud
 from routed.testing.errors import HarnessError

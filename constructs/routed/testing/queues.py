@@ -10,7 +10,7 @@ from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.reading import from_message
 from routed.offline import ACCOUNT, REGION
 from routed.registry.source import Source
-from routed.runtime.wires.base import wire_class
+from routed.runtime.wire import wire_class
 from routed.testing.chain import START, Chain
 from routed.testing.clock import Chaos, Clock
 

@@ -1,9 +1,9 @@
 """Lambda's context, on a clock that moves only when a handler spends time."""
 
 from routed.offline import ACCOUNT, REGION
+from routed.runtime.errors import Halt
 from routed.runtime.invocation import Lane, possible_lanes
-from routed.runtime.outcome import Halt
-from routed.runtime.report.watchdog import time_out
+from routed.runtime.watchdog import time_out
 
 
 class Context:

@@ -16,7 +16,7 @@ from routed.runtime.aws.client import Aws
 from routed.runtime.aws.wiring import resource_name
 from routed.runtime.invocation import Invocation
 from routed.runtime.notes import Notes
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
 from routed.testing.chain import START
 from routed.testing.cloud import Cloud, Running
 from routed.testing.outbox_table import OUTBOX_TABLE, FakeOutboxTable

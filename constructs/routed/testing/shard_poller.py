@@ -11,8 +11,8 @@ from routed.dead_letters.redrive import Redriver, replaying_records
 from routed.plan.consumer import Consumer, record_age
 from routed.runtime.aws.failure_objects import failure_object
 from routed.runtime.aws.wiring import resource_name
-from routed.runtime.wires.base import wire_class
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.shard_wire import ShardWire
+from routed.runtime.wire import wire_class
 from routed.testing.chain import Chain
 from routed.testing.cloud import Cloud
 from routed.testing.function import Function

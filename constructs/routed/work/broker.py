@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from routed.registry.errors import RoutedError, quoted
 from routed.registry.event_registry import EventRegistry
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.deadline import Deadline
 from routed.runtime.provider import Failure, Provider, Redelivery
 from routed.runtime.record import Record
+from routed.runtime.timing import Deadline
 
 ENTRY_POINT_GROUP = "routed.providers"
 _BUILT_IN = {"sqs": "routed.work.sqs:SqsBroker"}

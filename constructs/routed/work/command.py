@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 
 from routed.registry.errors import RegistryError
+from routed.runtime.errors import log_thread_failure
 from routed.runtime.invocation import is_host_thread
-from routed.runtime.report.json_logs import log_as_json
-from routed.runtime.tracebacks import log_thread_failure
+from routed.runtime.logs import log_as_json
 from routed.sources.defaults import registries_of
 from routed.work.broker import Settings, WorkError, broker_class, check_target
 from routed.work.host import Host

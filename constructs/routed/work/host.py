@@ -8,14 +8,13 @@ from typing import Any
 
 from routed.registry.event_registry import EventRegistry
 from routed.registry.source import Batched
-from routed.runtime.aws.client import error_code
+from routed.runtime.errors import error_code, log_background_failure
 from routed.runtime.invocation import is_host_thread
+from routed.runtime.logs import log
 from routed.runtime.notes import Notes
 from routed.runtime.provider import Redelivery
 from routed.runtime.record import Record
-from routed.runtime.report.logs import log
 from routed.runtime.settle.decisions import jitter
-from routed.runtime.tracebacks import log_background_failure
 from routed.work.broker import Broker, Settings
 from routed.work.jobs import TARGET_SECONDS, Job, JobQueue
 from routed.work.leases import Leases

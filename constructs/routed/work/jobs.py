@@ -6,9 +6,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from routed.runtime.deadline import Deadline
 from routed.runtime.invocation import Invocation
 from routed.runtime.record import Record
+from routed.runtime.timing import Deadline
 
 TARGET_SECONDS = 1.0
 """Batches are sized to take about this long. One that takes twice as long is cut short."""

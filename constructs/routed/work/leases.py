@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from routed.runtime.aws.client import error_code
+from routed.runtime.errors import error_code
 from routed.runtime.invocation import Invocation
+from routed.runtime.logs import log
 from routed.runtime.notes import Notes
 from routed.runtime.provider import Failure, QueueInbox, Redelivery
 from routed.runtime.record import Record
-from routed.runtime.report.logs import log
 from routed.work.broker import Feed
 
 T = TypeVar("T")

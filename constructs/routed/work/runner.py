@@ -4,23 +4,21 @@ import time
 from collections.abc import Sequence
 
 from routed.registry.event_registry import EventRegistry
+from routed.registry.options import parse_rate
 from routed.registry.outbox import OUTBOX_CALLS
-from routed.registry.rate import parse_rate
 from routed.runtime.body.decoding import parse
-from routed.runtime.body.serializing import as_text
-from routed.runtime.deadline import UNLIMITED_MS, Deadline
+from routed.runtime.body.keys import as_text
+from routed.runtime.errors import log_background_failure
 from routed.runtime.function import LoadedFunction
 from routed.runtime.invocation import Invocation
-from routed.runtime.outgoing import random_id
-from routed.runtime.pacer import Pacer
-from routed.runtime.provider import Redelivery
+from routed.runtime.provider import Redelivery, random_id
 from routed.runtime.record import Record
 from routed.runtime.route.router import Router
 from routed.runtime.settle.decisions import as_final
 from routed.runtime.settle.process import process
 from routed.runtime.steps import run_here
-from routed.runtime.tracebacks import log_background_failure
-from routed.runtime.wires.base import wire_class
+from routed.runtime.timing import UNLIMITED_MS, Deadline, Pacer
+from routed.runtime.wire import wire_class
 from routed.work.broker import Broker
 from routed.work.jobs import TARGET_SECONDS, Job
 from routed.work.leases import LeasedInbox, Leases

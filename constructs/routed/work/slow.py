@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from routed.runtime.body.keys import showable
 from routed.runtime.invocation import Lane
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.work.jobs import Job
 
 WARN_EVERY_SECONDS = 60

@@ -13,14 +13,13 @@ from botocore.exceptions import BotoCoreError, ClientError
 from routed.registry.errors import nearest
 from routed.registry.event_registry import EventRegistry
 from routed.runtime.aws import sqs
-from routed.runtime.aws.client import Aws
+from routed.runtime.aws.client import Aws, AwsProvider
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.outputs import sources_in
-from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.aws.wiring import VARIABLE, Wiring
-from routed.runtime.deadline import Deadline
 from routed.runtime.provider import Failure, Redelivery
 from routed.runtime.record import Record
+from routed.runtime.timing import Deadline
 from routed.sources.defaults import possible_sources
 from routed.work.broker import Feed, Settings, WorkError, how_to_leave_out, unknown_sources
 

@@ -1,6 +1,6 @@
 import json
 
-from routed.runtime.wires.queues import QueueMessage, QueueRouter, SqsWire
+from routed.runtime.queue_wire import QueueMessage, QueueRouter, SqsWire
 
 
 class ChimeRouter(QueueRouter):

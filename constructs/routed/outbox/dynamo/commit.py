@@ -7,7 +7,7 @@ from routed.outbox.dynamo.table import Table, cancellation_codes
 from routed.outbox.dynamo.transaction import Action, CommitError, ConditionFailed, in_call_form
 from routed.outbox.rows import SECOND, Change, Row
 from routed.outbox.store import TooLarge
-from routed.runtime.aws.client import error_code
+from routed.runtime.errors import error_code
 
 LEASE = 30 * SECOND
 """A new row is left to its own invocation for this long, and a claimed one to the sweep that claimed it."""

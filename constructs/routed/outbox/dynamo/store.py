@@ -16,8 +16,8 @@ from routed.outbox.dynamo.table import ROWS_PER_TRANSACTION, Table, cancellation
 from routed.outbox.dynamo.transaction import Transaction
 from routed.outbox.rows import Change, Row, microseconds
 from routed.outbox.store import EXTRA_ROWS_OF_A_GROUP, Receipt, Selection, SendRows
-from routed.runtime.aws.provider import AwsProvider
-from routed.runtime.groups import grouped
+from routed.runtime.aws.client import AwsProvider
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation
 
 _LAST_TIME, _LAST_SERIAL = 10**18 - 1, 10**12 - 1

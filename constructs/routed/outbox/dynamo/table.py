@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from routed.outbox.dynamo.items import INDEX, PARTITION_KEY, SHARD, SORT_KEY, TURN, IndexKey, Item
 from routed.outbox.store import OutboxError
-from routed.runtime.aws.client import error_code
-from routed.runtime.aws.provider import AwsProvider
+from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.sending import CALLS_AT_ONCE, RETRY_PAUSES
+from routed.runtime.errors import error_code
 
 T = TypeVar("T")
 _MAX_DELETES = 25

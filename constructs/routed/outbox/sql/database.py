@@ -12,7 +12,7 @@ from routed.outbox.rows import Change, Row
 from routed.outbox.sql.drivers import driver_for
 from routed.outbox.sql.statements import BEGIN_OWN, Statements, quoted
 from routed.outbox.store import OutboxError
-from routed.runtime.tracebacks import first_line
+from routed.runtime.errors import first_line
 
 _UNDEFINED_TABLE = "42P01"
 _CAUSES = {

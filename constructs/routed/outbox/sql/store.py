@@ -16,10 +16,9 @@ from routed.outbox.sql.database import Database, MissingTable
 from routed.outbox.sql.sharing import HeldConnections
 from routed.outbox.sql.statements import TABLE_EXISTS, WAIT_FOR_OTHER_CREATORS, create_statements, quoted
 from routed.outbox.store import EXTRA_ROWS_OF_A_GROUP, OutboxError, Receipt, Selection, SendRows
-from routed.runtime.aws.batching import batches
-from routed.runtime.groups import grouped
+from routed.runtime.grouping import batches, grouped
 from routed.runtime.invocation import Invocation
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.runtime.route.services import Service, made_alone
 
 PAGE_ROWS, PAGE_BYTES = 500, 8 * 1024 * 1024

@@ -1,21 +1,27 @@
-"""The one object through which the runtime reaches AWS, the clock and /tmp. The test harness replaces it."""
+"""AWS, the clock and /tmp: as a process reaches them, and as one invocation does."""
 
 import threading
 import time
 from collections.abc import Callable, Sequence
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
+from routed._lazy import collection_paused
+from routed.registry.errors import PublishError
+from routed.registry.source import Source
+from routed.runtime.aws.idempotency import run_once
+from routed.runtime.aws.sending import Code, Sender, sender_for
+from routed.runtime.aws.wiring import Wiring, destination_id
+from routed.runtime.claims import Claim
 from routed.runtime.invocation import Invocation
+from routed.runtime.logs import metric_lines
 from routed.runtime.notes import Notes
-from routed.runtime.outgoing import Outgoing
-from routed.runtime.report.metrics import metric_lines
-from routed.runtime.report.watchdog import watchdog
-from routed.runtime.startup import collection_paused
+from routed.runtime.provider import Outgoing
+from routed.runtime.timing import Deadline
+from routed.runtime.watchdog import watchdog
 
 T = TypeVar("T")
-CallAws = Callable[..., Any]
-"""It is called as `call(service, operation, region, **params)`."""
 
 
 class Aws:
@@ -79,8 +85,52 @@ class Aws:
             return self._clients[service, region]
 
 
-def error_code(error: BaseException) -> str:
-    """Return what went wrong with a call, without AWS's message, which can quote the request."""
-    response = getattr(error, "response", None)
-    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
-    return str(code or type(error).__name__)
+class AwsProvider:
+    def __init__(self, aws: Aws, wiring: Wiring, context: Any, deadline: Deadline) -> None:
+        self.aws = aws
+        self.wiring = wiring
+        self._context = context
+        self._deadline = deadline
+
+    def call(self, service: str, operation: str, region: str | None = None, /, **params: Any) -> Any:
+        """Make one call within the time that the invocation has left."""
+        return self.call_within(inf, service, operation, region, **params)
+
+    def call_within(
+        self, limit: float, service: str, operation: str, region: str | None = None, /, **params: Any
+    ) -> Any:
+        seconds = min(self._deadline.seconds_for_a_call(), limit)
+        if seconds <= 0:
+            raise TimeoutError
+        return self.aws.call(service, operation, params, region, seconds)
+
+    def now(self) -> float:
+        return self.aws.now()
+
+    def check(self, destination: Source, messages: Sequence[Outgoing]) -> None:
+        self.aws.note_published(messages)
+        self._sender(destination).check(messages)
+
+    def send(self, destination: Source, messages: Sequence[Outgoing]) -> None:
+        self.aws.note_published(messages)
+        self._sender(destination).send_all(messages, self.aws)
+
+    def send_each(self, destination: Source, messages: Sequence[Outgoing], seconds: float = inf) -> list[Code]:
+        """Half of the margin is kept for noting what has been sent."""
+        stop_at, deadline = self.now() + seconds, self._deadline
+
+        def has_time() -> bool:
+            return self.now() < stop_at and deadline.milliseconds_left() > deadline.margin_ms / 2
+
+        return self._sender(destination).send_each(messages, self.aws, has_time)
+
+    def _sender(self, destination: Source) -> Sender:
+        arn = self.wiring.destinations.get(destination_id(destination))
+        if arn is None:
+            raise PublishError(
+                f"{destination.label} has no address in this deployment. Deploy the stack with this code."
+            )
+        return sender_for(self.call, destination, arn)
+
+    def run_once(self, key: Any, handle: Callable[[], Any], on_handled: Callable[[Claim], None]) -> Any:
+        return run_once(self.call, self.wiring.table, self._context, key, handle, on_handled)

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar, cast
 from uuid import NAMESPACE_URL, uuid4, uuid5
 
-from routed.runtime.aws.client import error_code
-from routed.runtime.aws.note_stores import BucketNoteStore
-from routed.runtime.aws.provider import AwsProvider
+from routed.runtime.aws.client import AwsProvider
+from routed.runtime.aws.wiring import NOTE_CALL_SECONDS, NOTES_PREFIX
+from routed.runtime.errors import error_code
 from routed.runtime.invocation import Invocation
+from routed.runtime.logs import log
 from routed.runtime.provider import Failure, ShardInbox
 from routed.runtime.record import Record
-from routed.runtime.report.logs import log
 
 
 class ShardRecord(Record):
@@ -103,3 +103,28 @@ def _time_or_now(seconds: float | None) -> datetime:
 
 def _timestamp(seconds: float | None) -> str:
     return _time_or_now(seconds).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class BucketNoteStore:
+    def __init__(self, provider: AwsProvider, bucket: str) -> None:
+        self._provider = provider
+        self._bucket = bucket
+
+    def read(self, page: str) -> str | None:
+        try:
+            answer = self._call("get_object", page)
+        except Exception as error:
+            if error_code(error) == "NoSuchKey":
+                return None
+            raise
+        return str(answer["Body"].read().decode())
+
+    def write(self, page: str, text: str) -> None:
+        self._call("put_object", page, Body=text.encode(), ContentType="application/json")
+
+    def delete(self, page: str) -> None:
+        self._call("delete_object", page)
+
+    def _call(self, operation: str, page: str, **params: Any) -> Any:
+        name = f"{NOTES_PREFIX}{page}.json"
+        return self._provider.call_within(NOTE_CALL_SECONDS, "s3", operation, Bucket=self._bucket, Key=name, **params)

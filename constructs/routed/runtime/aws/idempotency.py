@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from routed.registry.delivery import Deferred
-from routed.runtime.aws.client import CallAws
+from routed.runtime.aws.wiring import CallAws
 from routed.runtime.claims import Claim
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 
 REMEMBER_SECONDS = 24 * 3600
 _OPERATIONS = ("get_item", "put_item", "update_item", "delete_item")

@@ -1,4 +1,4 @@
-"""The inbox of an SQS queue."""
+"""The inbox of an SQS queue, and the table that holds the notes of FIFO queues."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,14 @@ from math import ceil
 from typing import Any
 
 from routed.runtime.aws import sqs
-from routed.runtime.aws.client import error_code
-from routed.runtime.aws.note_stores import TableNoteStore
-from routed.runtime.aws.provider import AwsProvider
+from routed.runtime.aws.client import AwsProvider
+from routed.runtime.aws.wiring import KEPT_DAYS, NOTE_CALL_SECONDS
 from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, DETAILS_ATTRIBUTE, REASON_ATTRIBUTE
-from routed.runtime.groups import grouped
+from routed.runtime.errors import error_code
+from routed.runtime.grouping import grouped
+from routed.runtime.logs import log, log_shortened_wait
 from routed.runtime.provider import Failure, QueueInbox, Redelivery
 from routed.runtime.record import Record
-from routed.runtime.report.logs import log, log_shortened_wait
 
 LONGEST_RETRY_AFTER = 12 * 3600 - 1500
 """SQS allows 12 hours from the receive. The batch window and the invocation may have used some of that."""
@@ -139,3 +139,29 @@ def _room_in(entry: sqs.Entry, name: str) -> int:
 
 def _receipt(record: Record) -> sqs.Entry:
     return {"ReceiptHandle": record.raw.get("receiptHandle")}
+
+
+class TableNoteStore:
+    """All FIFO sources of a function share one table."""
+
+    def __init__(self, provider: AwsProvider, table: str, source: str) -> None:
+        self._provider = provider
+        self._table = table
+        self._source = source
+
+    def read(self, page: str) -> str | None:
+        item = self._call("get_item", Key=self._key(page), ConsistentRead=True).get("Item")
+        return str(item["notes"]["S"]) if item else None
+
+    def write(self, page: str, text: str) -> None:
+        expiration = int(self._provider.aws.now()) + KEPT_DAYS * 86_400
+        self._call("put_item", Item=self._key(page) | {"notes": {"S": text}, "expiration": {"N": str(expiration)}})
+
+    def delete(self, page: str) -> None:
+        self._call("delete_item", Key=self._key(page))
+
+    def _key(self, page: str) -> dict[str, Any]:
+        return {"id": {"S": f"{self._source}#{page}"}}
+
+    def _call(self, operation: str, **params: Any) -> Any:
+        return self._provider.call_within(NOTE_CALL_SECONDS, "dynamodb", operation, TableName=self._table, **params)

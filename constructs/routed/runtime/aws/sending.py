@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from routed.registry.errors import PublishError
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws import sqs
-from routed.runtime.aws.batching import batches
-from routed.runtime.aws.client import CallAws, error_code
-from routed.runtime.aws.wiring import region_of
-from routed.runtime.groups import grouped
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.aws.wiring import CallAws, region_of
+from routed.runtime.errors import error_code
+from routed.runtime.grouping import batches, grouped
+from routed.runtime.provider import Outgoing
 
 T = TypeVar("T")
 RETRY_PAUSES = (0.05, 0.2, 0.8)

@@ -4,12 +4,10 @@ from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from routed.runtime.aws.batching import batches
-from routed.runtime.aws.client import CallAws
-from routed.runtime.aws.wiring import queue_url, region_of
-from routed.runtime.flows import TRACEPARENT, has_room_for_trace, traceparent_for
-from routed.runtime.outgoing import TypedValue, id_from
-from routed.runtime.record import Record
+from routed.runtime.aws.wiring import CallAws, queue_url, region_of
+from routed.runtime.grouping import batches
+from routed.runtime.provider import TypedValue, id_from
+from routed.runtime.record import TRACEPARENT, Record, has_room_for_trace, traceparent_for
 
 MAX_ENTRIES, MAX_BYTES, MAX_ATTRIBUTES = 10, 1024 * 1024, 10
 Entry = dict[str, Any]

@@ -1,12 +1,20 @@
 """The deployed names that the construct hands to the dispatcher, and the parts of an ARN."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from routed.registry.source import Source
 
 VARIABLE = "ROUTED_WIRING"
+CallAws = Callable[..., Any]
+"""It is called as `call(service, operation, region, **params)`."""
+NOTES_PREFIX = "routed-notes/"
+"""Objects under this prefix of a failure bucket are notes, not dead letters."""
+KEPT_DAYS = 2
+"""AWS removes a page this long after its last change, if the dispatcher has not done so."""
+NOTE_CALL_SECONDS = 3
+"""How long a call to a store of notes may take."""
 
 
 class Wiring(NamedTuple):

@@ -1,24 +1,35 @@
-"""Turns a body's bytes into text and into a JSON value, within stated limits and without losing digits."""
+"""Turns a body's bytes into text and into a JSON value, within stated limits and without losing digits.
+
+It also recognizes the bodies that producers send by mistake, and words the reason for each.
+"""
 
 import json
 import re
+from binascii import a2b_base64
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
 from routed.registry.delivery import Reject, rejection
-from routed.runtime.body.mistakes import why_not_json
 
 MAX_INFLATED_BYTES = 16 * 1024 * 1024
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 200
 """Pydantic's parser enforces this limit."""
-
 MAYBE_ROUNDED = "E+00000"
 """This suffix leaves a number's value as it is. It marks a number that Lambda parsed as a float, and may have cut."""
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789.E", b"0000000000e")
+_POINTERS = (
+    "software.amazon.payloadoffloading.PayloadS3Pointer",
+    "com.amazon.sqs.javamessaging.MessageS3Pointer",
+)
+POINTER = (
+    "the body is an S3 pointer from SQS's extended client (PayloadS3Pointer), not the message. "
+    "Take it as str, and fetch the object"
+)
 
 
 class LongNumber(float):
@@ -153,3 +164,36 @@ def _inflate(data: bytes) -> bytes:
     if len(inflated) > MAX_INFLATED_BYTES:
         raise rejection(f"the body inflates to more than {MAX_INFLATED_BYTES >> 20} MiB, which is the limit")
     return inflated
+
+
+def why_not_json(text: str, error: Exception) -> str:
+    if not text.strip():
+        return "the body is empty, not JSON"
+    if "trailing characters" in str(error) and re.match(r"\s*[{\[]", text) and re.search(r"[}\]][\s,]*[{\[]", text):
+        return "the body is not JSON, but several documents one after another. Send an array, or one to a message"
+    if _is_base64(text):
+        return "the body is not JSON, but base64. Its producer must not encode it"
+    return f"the body is not JSON: {error}"
+
+
+def encoded_mistake(text: str) -> str | None:
+    """Return the reason if a body is a JSON string with base64 or more JSON inside. Otherwise return None."""
+    with suppress(ValueError, TypeError):
+        inner = from_json(text) if text.lstrip().startswith('"') else None
+        if isinstance(inner, str) and _is_base64(inner):
+            return "the body is a JSON string that holds base64. Its producer must not encode it"
+        if isinstance(inner, str) and isinstance(from_json(inner), dict | list):
+            return "the body is a JSON string that holds JSON: its producer encoded it twice"
+    return None
+
+
+def is_pointer(array: list[Any]) -> bool:
+    return len(array) == 2 and array[0] in _POINTERS
+
+
+def _is_base64(text: str) -> bool:
+    """Return whether the text is base64 that starts as JSON or gzip does."""
+    with suppress(ValueError):
+        if re.fullmatch(r"[A-Za-z0-9+/_\-\s]{4,}={0,2}\s*", text):
+            return a2b_base64(text.strip()[:4]).lstrip().startswith((b"{", b"[", b"\x1f\x8b"))
+    return False

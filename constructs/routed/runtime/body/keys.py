@@ -1,7 +1,8 @@
-"""Reads the key in a body, and words the reason for a key that has no route."""
+"""Reads and writes the key in a body, and words the reason for a key that has no route."""
 
+import json
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
 from routed.registry.delivery import Reject, rejection
-from routed.registry.errors import nearest, quoted
+from routed.registry.errors import PublishError, nearest, quoted
 from routed.registry.layout import FieldPath, Layout, value_at
-from routed.runtime.body.decoding import text_of, within_limits
+from routed.runtime.body.decoding import parse_exactly, text_of, within_limits
 
 TRACE_FIELDS = ("traceparent", "tracestate")
 """They are attributes of a message, or fields of its body where the source has no attributes."""
@@ -83,3 +84,68 @@ def _reader_of_one_field(name: str) -> SchemaValidator:
     """Return a validator that makes Python objects of only one field of a JSON object."""
     field = core_schema.typed_dict_field(core_schema.any_schema(), required=False)
     return SchemaValidator(core_schema.typed_dict_schema({name: field}))
+
+
+def within(path: FieldPath, payload: str | bytes, *, is_json: bool = True) -> str | bytes:
+    """Return the body that has a payload at `path`."""
+    if not path:
+        return payload
+    text = as_text(payload) if is_json else json.dumps(as_text(payload))
+    return "".join(f"{{{json.dumps(name)}:" for name in path) + text + "}" * len(path)
+
+
+def as_text(body: str | bytes) -> str:
+    try:
+        return body if isinstance(body, str) else body.decode()
+    except UnicodeDecodeError:
+        raise PublishError("only a stream takes bytes that are not UTF-8 text") from None
+
+
+def with_key(body: str | bytes, field: FieldPath, key: str | None) -> str | bytes:
+    """Return the body with the key at `field`. Raise PublishError if it has no place for it, or has another key."""
+    if key is None:
+        return body
+    value = _object_in(body)
+    if value is None:
+        raise PublishError(
+            "here the key goes in the body, which must be a JSON object. Give each element of an array its own."
+        )
+    own_key = value_at(value, field)
+    if own_key == key:
+        return body
+    if own_key is not None:
+        raise PublishError(f'the payload\'s own {".".join(field)} differs from its key, "{key}"')
+    if field[0] not in value:
+        return _merged(as_text(within(field, json.dumps(key))), body, is_empty=not value)
+    document = parse_exactly(as_text(body).removeprefix("\ufeff"))
+    parent = document.value
+    for name in field[:-1]:
+        if parent.get(name) is None:
+            parent[name] = {}
+        parent = parent[name]
+        if not isinstance(parent, dict):
+            raise PublishError(f'the key goes in {".".join(field)}, but the payload\'s "{name}" is no object')
+    parent[field[-1]] = key
+    return document.json(document.value)
+
+
+def with_fields(body: str | bytes, fields: Mapping[str, str]) -> str | bytes:
+    """Add the fields that a JSON object lacks. Any other body stays as it is."""
+    value = _object_in(body) if fields else None
+    if value is None:
+        return body
+    added = {name: text for name, text in fields.items() if name not in value}
+    return _merged(json.dumps(added, separators=(",", ":")), body, is_empty=not value) if added else body
+
+
+def _object_in(body: str | bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(body.removeprefix("\ufeff") if isinstance(body, str) else body)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _merged(first: str, body: str | bytes, *, is_empty: bool) -> str:
+    """Join the texts of two JSON objects. The body is not parsed and written again, so it keeps every digit."""
+    return first.removesuffix("}") + ("" if is_empty else ",") + as_text(body).partition("{")[2]

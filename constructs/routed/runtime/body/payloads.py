@@ -3,31 +3,28 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import SchemaValidator
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator, from_json
 
 from routed.registry.delivery import rejection
 from routed.registry.layout import KEY, FieldPath, value_at
 from routed.runtime.body.decoding import (
     MAYBE_ROUNDED,
     Document,
+    encoded_mistake,
     may_lose_digits,
     parse,
     parse_exactly,
     text_of,
     within_limits,
 )
-from routed.runtime.body.envelopes import envelope_of, may_be_envelope
-from routed.runtime.body.invalid import explain, first_errors
 from routed.runtime.body.keys import TRACE_FIELDS, may_have_field
-from routed.runtime.body.mistakes import encoded_mistake
 from routed.runtime.body.outline import Outline
-from routed.runtime.body.rewriting import build, rewritten
-from routed.runtime.body.schema import Traits
+from routed.runtime.body.schema import Traits, build, rewritten
 
 MAX_ERRORS = 200_000
 """Pydantic gathers every error, at some 600 bytes each. If a body could have more, each list stops at its first."""
@@ -35,6 +32,16 @@ MAX_ERRORS_WITH_INIT = 400_000
 """A model's own `__init__` validates with the class's schema, whose lists do not stop. Only a limit helps there."""
 _EXTRA_FIELD_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")
 _STRING_FIELD = re.compile(r'"(?P<name>[^"]+)": ?"[^"\\]*"(?P<next>[,}])')
+_MARKERS = (
+    '"detail-type"',
+    '"Records"',
+    '"TopicArn"',
+    '"requestPayload"',
+    '"logEvents"',
+    "s3:TestEvent",
+    '"eventSource"',
+)
+_ERRORS_SHOWN = 5
 
 
 class PayloadReader:
@@ -231,3 +238,89 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, set):
         return sorted(value)
     return b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+class Envelope(NamedTuple):
+    name: str
+    fields: tuple[str, ...]
+    """A model that has one of these fields is a model of the envelope."""
+    remedy: str
+
+
+def may_be_envelope(text: str) -> bool:
+    """Return False, quickly, for most texts that `envelope_of` would not recognize."""
+    for marker in _MARKERS:  # noqa: SIM110
+        if marker in text:
+            return True
+    return False
+
+
+def envelope_of(value: Any) -> Envelope | None:
+    match value:
+        case {"detail-type": str(), "detail": detail, "source": origin}:
+            if origin in ("aws.events", "aws.scheduler") and not detail:  # A tick holds nothing that could be missed.
+                return None
+            remedy = 'Use Event(), or payload_from="detail"'
+            return Envelope("an EventBridge event", ("detail", "detail-type"), remedy)
+        case {"Records": [{"eventSource": str(origin)} | {"EventSource": str(origin)}, *_]} if origin[:4] == "aws:":
+            return Envelope("a notification with Records", ("Records",), "Use its own source, or take a BlobEvent")
+        case {"Type": "SubscriptionConfirmation" | "UnsubscribeConfirmation", "TopicArn": str()}:
+            remedy = "Confirm the subscription if it is meant, and purge this"
+            return Envelope("a confirmation from SNS", ("SubscribeURL", "Token", "TopicArn"), remedy)
+        case {"Type": "Notification", "TopicArn": str(), "Message": _}:
+            return Envelope("a notification from SNS", ("Message", "TopicArn"), "Send only its Message")
+        case {"requestContext": dict(), "requestPayload": _}:
+            fields = "requestContext", "requestPayload", "responsePayload"
+            return Envelope("a record from a Lambda destination", fields, 'Use payload_from="responsePayload"')
+        case {"messageType": str(), "logGroup": str(), "logEvents": list()}:
+            return Envelope("a batch from CloudWatch Logs", ("logEvents", "logGroup"), "Give the model logEvents")
+        case {"Service": "Amazon S3", "Event": "s3:TestEvent"}:
+            return Envelope("a test event from S3", ("Event", "Records"), "Take a BlobEvent, or purge this")
+        case {"eventSource": "aws:dynamodb", "dynamodb": dict()}:
+            return Envelope("a change from DynamoDB", ("dynamodb", "eventName"), "Take a RowChange")
+        case {"eventSource": "aws:sqs" | "aws:kinesis"}:
+            return Envelope("a record from a pipe", ("body", "data", "eventSource"), "Give the pipe an input template")
+    return None
+
+
+def explain(error: ValidationError, fields: Container[str] = (), title: str | None = None, depth: int = 0) -> str:
+    """Return a validation error as paths of fields and error codes.
+
+    Pydantic's messages quote the input, and its paths hold the keys of the input's dicts. So a part of a path is shown
+    only if it is an index or one of `fields`. The first `depth` parts of each path are left out.
+    """
+    problems = []
+    for details in first_errors(error, depth):
+        known = fields or _fields_of_models_named(title or error.title, details)
+        path = ".".join(str(part) if _is_index(part) or part in known else "*" for part in details["loc"])
+        problems.append(f"{path or 'the body'}: {details['type']}")
+    if error.error_count() > _ERRORS_SHOWN:
+        problems.append(f"and {error.error_count() - _ERRORS_SHOWN} more")
+    return f"invalid {title or error.title}: {'; '.join(problems)}"
+
+
+def first_errors(error: ValidationError, depth: int = 0, most: int = _ERRORS_SHOWN) -> list[Any]:
+    """Return the details of the first few errors, without the first `depth` parts of their paths."""
+    brief: dict[str, Any] = {"include_url": False, "include_context": False, "include_input": False}
+    if error.error_count() < 1000:
+        errors = error.errors(**brief)
+    else:  # As dicts, a great many errors would take more memory than the function has. The last one here is cut off.
+        errors = from_json(error.json(**brief)[:20_000], allow_partial=True)[:-1]
+    return [details | {"loc": tuple(details["loc"][depth:])} for details in errors[:most]]
+
+
+def _is_index(part: object) -> bool:
+    """A larger number is more likely to be a dict's key, such as an account number."""
+    return isinstance(part, int) and part < 100_000
+
+
+def _fields_of_models_named(title: str, details: Any) -> set[int | str]:
+    """Return the names that are safe to show for an error whose model is not known, as when a handler validates."""
+    names = set(details["loc"][-1:]) if details["type"] == "missing" else set()
+    models = [BaseModel]
+    while models:
+        model = models.pop()
+        models += model.__subclasses__()
+        if model.__name__ == title:
+            names.update(model.model_fields)
+    return names

@@ -7,17 +7,18 @@
 import json
 import re
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from functools import cache
 from os import urandom
 from typing import Any
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, SchemaSerializer, SchemaValidator, core_schema, to_json
 
-from routed.runtime.body.rewriting import build, rewritten
+from routed.runtime.body.schema import build, rewritten
 
 _NUMBER_MARK = urandom(16).hex()
 """Pydantic cannot write an exact number. It writes a string that starts with this, which then loses its quotes."""
@@ -51,7 +52,6 @@ class PayloadWriter:
         except PydanticSerializationError:
             if self._has_converted_defaults:
                 raise
-        from routed.runtime.body.defaults import with_converted_defaults
 
         self._serializer = build(
             SchemaSerializer, with_converted_defaults(rewritten(self._schema, _mark_untyped_numbers))
@@ -157,3 +157,68 @@ def _mark_numbers(value: Any, round_trip: bool) -> Any:
 
 def _unmark_numbers(text: str) -> str:
     return re.sub(f'"{_NUMBER_MARK}([^"]+)"', r"\1", text) if _NUMBER_MARK in text else text
+
+
+def with_converted_defaults(schema: Any) -> Any:
+    """Return a schema that writes such a default as its field's type. One that is invalid is written as it is."""
+    definitions = schema.get("definitions", [])
+
+    def convert(node: dict[str, Any]) -> Any:
+        if node["type"] != "default" or node.get("default_factory_takes_data"):
+            return node
+        if node["schema"].get("serialization", {}).get("is_field_serializer"):  # The model writes this field itself.
+            return node
+        default = node["default_factory"]() if "default_factory" in node else node.get("default")
+        field_schema = core_schema.definitions_schema(node["schema"], definitions)
+        if _fits(default, field_schema):
+            return node
+        validator = SchemaValidator(rewritten(field_schema, _without_validator))
+
+        def write(value: Any, write_as_field: Any) -> Any:
+            if type(value) is type(default):
+                try:
+                    value = validator.validate_python(value, strict=False)
+                except ValidationError:
+                    if value == default:
+                        return value
+            return write_as_field(value)
+
+        serialization = core_schema.wrap_serializer_function_ser_schema(write, schema=node["schema"])
+        return node | {"schema": core_schema.any_schema(serialization=serialization)}
+
+    return rewritten(schema, convert)
+
+
+def _without_validator(node: dict[str, Any]) -> Any:
+    """Only the type of a default is converted. The user's validators could change its value."""
+    if node["type"] in ("function-before", "function-after") and "ref" not in node:
+        return node["schema"]
+    return node
+
+
+def _fits(value: Any, schema: Any) -> bool:
+    try:
+        SchemaSerializer(schema).to_json(value, warnings="error")
+    except PydanticSerializationError:
+        return False
+    return True
+
+
+def plain(value: Any, parents: frozenset[int] = frozenset()) -> Any:
+    """Return all of a value's data. Pydantic's own dump writes each secret as asterisks, and drops excluded fields."""
+    if isinstance(value, str | int | float):
+        return value
+    if id(value) in parents:  # A handler has made the value contain itself.
+        return None
+    parents |= {id(value)}
+    if isinstance(value, BaseModel):
+        value = vars(value) | (value.model_extra or {})
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif hasattr(type(value), "get_secret_value"):
+        value = value.get_secret_value()
+    if isinstance(value, Mapping):
+        return {name: plain(item, parents) for name, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted((plain(item, parents) for item in value), key=repr)
+    return [plain(item, parents) for item in value] if isinstance(value, list | tuple | deque) else value

@@ -12,9 +12,8 @@ from routed.registry.source import Keyed, Source
 from routed.runtime.body.payloads import PayloadReader
 from routed.runtime.invocation import Lane
 from routed.runtime.message import Message
-from routed.runtime.route.arguments import handler_layer
 from routed.runtime.route.idempotency import with_idempotency
-from routed.runtime.route.layers import before, then, timed, with_middleware
+from routed.runtime.route.layers import before, handler_layer, then, timed, with_middleware
 from routed.runtime.route.services import Services, with_services
 
 

@@ -9,11 +9,11 @@ from pydantic_core import to_jsonable_python
 
 from routed.registry.delivery import rejection
 from routed.registry.routes import Route
+from routed.runtime.body.writing import plain
 from routed.runtime.claims import Claim
 from routed.runtime.invocation import Lane
 from routed.runtime.message import Message
 from routed.runtime.route.layers import Layer, as_sync
-from routed.runtime.values import plain
 
 
 def with_idempotency(inner: Layer, route: Route, make_response: Callable[[Any], Any] | None) -> Layer:

@@ -1,17 +1,19 @@
 """A route is a handler inside layers, such as middleware. Each function here puts one more layer around another."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from inspect import CORO_CREATED, getcoroutinestate
+from inspect import CORO_CREATED, getcoroutinestate, isawaitable
 from time import perf_counter
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from routed.registry.event_registry import Middleware
-from routed.registry.handlers import is_async
+from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, Handler, Named, is_async, is_view
 from routed.runtime.invocation import Lane
-from routed.runtime.message import Message
-from routed.runtime.route.delivery import LazyDelivery
-from routed.runtime.route.results import finish, finish_async
+from routed.runtime.message import LazyDelivery, Message
 
 Call = Callable[[Message, Lane], Any]
 
@@ -124,3 +126,119 @@ def timed(inner: Layer, key: str | None) -> Layer:
             add_timing(lane, started)
 
     return Layer(call_async if inner.is_async else call, inner.is_async)
+
+
+def handler_layer(handler: Handler) -> Layer:
+    """Return the innermost layer of a route. It calls the handler, and waits for any work that the handler returns."""
+    call_handler = _handler_caller(handler)
+
+    def call(message: Message, lane: Lane) -> Any:
+        result = call_handler(message, lane)
+        return None if result is None else finish(result)
+
+    async def call_async(message: Message, lane: Lane) -> Any:
+        result = await call_handler(message, lane)
+        return None if result is None else await finish_async(result)
+
+    return Layer(call_async if handler.is_async else call, handler.is_async)
+
+
+def _handler_caller(handler: Handler) -> Call:
+    target, call_with_arguments = handler.target, caller(handler.arguments)
+    if handler.constructor is not None:
+        construct = caller(handler.constructor)
+        return lambda message, lane: call_with_arguments(construct(target, message, lane).handle, message, lane)
+    if handler.arguments == (Argument(PAYLOAD, None),):
+        return lambda message, lane: target(message.payload)
+    if handler.arguments == (Argument(PAYLOAD, None), Argument(CONTEXT, None)):
+        return lambda message, lane: target(message.payload, lane.invocation.context)
+    return partial(call_with_arguments, target)
+
+
+def caller(arguments: Sequence[Argument]) -> Callable[[Callable[..., Any], Message, Lane], Any]:
+    """Return a function that calls another one with the values that these arguments have for a message."""
+    getters = [(keyword, _getter(role)) for role, keyword in arguments]
+
+    def call(function: Callable[..., Any], message: Message, lane: Lane) -> Any:
+        args, kwargs = [], {}
+        for keyword, get in getters:
+            if keyword is None:
+                args.append(get(message, lane))
+            else:
+                kwargs[keyword] = get(message, lane)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _getter(role: Any) -> Call:
+    """Return the function that gives the value for one parameter."""
+    if role == PAYLOAD:
+        return lambda message, lane: message.payload
+    if role == DELIVERY:
+        return lambda message, lane: LazyDelivery.of(message)
+    if role == CONTEXT:
+        return lambda message, lane: lane.invocation.context
+    if isinstance(role, Named):  # An HTTP handler's payload is a dict with a value for each of its parameters.
+        return lambda message, lane: message.payload[role.name]
+    if is_view(role):
+        return lambda message, lane: role(message.record.lambda_form())
+    return lambda message, lane: message.services[role]
+
+
+_LAZY_TYPES = (GeneratorType, AsyncGeneratorType, map, filter, zip, enumerate)
+
+
+def finish(result: Any) -> Any:
+    """Wait for any work in a result, and return the final result. It blocks, so it is not for the loop's thread."""
+    is_plain_dict = type(result) is dict and "batchItemFailures" not in result
+    if is_plain_dict or isinstance(result, BaseModel):  # The usual answers to a request need none of the checks.
+        return result
+    if any(map(_is_pending, _items(result))):
+        from routed.runtime import event_loop
+
+        return event_loop.wait(finish_async(result)).result()
+    _raise_if_failed(result)
+    return result
+
+
+async def finish_async(result: Any) -> Any:
+    """Do the same as `finish`, on the event loop."""
+    from asyncio import wrap_future
+
+    while _is_pending(result):
+        result = await (wrap_future(result) if _is_future(result) else result)
+    if any(map(_is_pending, _items(result))):
+        result = [await finish_async(item) for item in result]
+    _raise_if_failed(result)
+    return result
+
+
+def _items(result: Any) -> Collection[Any]:
+    """A handler often returns a list: of futures, or of the results and exceptions that `gather` collected."""
+    return result if type(result) in (list, tuple, set) else (result,)
+
+
+def _is_pending(value: Any) -> bool:
+    return isawaitable(value) or _is_future(value)
+
+
+def _is_future(value: Any) -> bool:
+    """There can be no future unless its module has been imported, so a cold start need not import it."""
+    futures = sys.modules.get("concurrent.futures")
+    return futures is not None and isinstance(value, futures.Future)
+
+
+def _raise_if_failed(result: Any) -> None:
+    for item in _items(result):
+        if isinstance(item, BaseException) or (isinstance(item, type) and issubclass(item, BaseException)):
+            raise item
+        if isinstance(item, dict) and item.get("batchItemFailures"):
+            raise TypeError("the handler returned batchItemFailures, which only the dispatcher may. Raise instead")
+        if _is_lazy(item):
+            raise TypeError("the handler returned a generator or a lazy iterator, whose work never ran")
+
+
+def _is_lazy(value: Any) -> bool:
+    """Not every iterator is lazy work. A database cursor or a file is an iterator too."""
+    return isinstance(value, _LAZY_TYPES) or (type(value).__module__ == "itertools" and isinstance(value, Iterator))

@@ -13,8 +13,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from routed.registry.layout import FieldPath, value_at
 from routed.runtime.body.decoding import may_lose_digits
-from routed.runtime.body.envelopes import may_be_envelope
-from routed.runtime.body.invalid import first_errors
+from routed.runtime.body.payloads import first_errors, may_be_envelope
 from routed.runtime.message import Message
 from routed.runtime.route.compiled import CompiledRoute
 

@@ -1,22 +1,63 @@
 """Finds the route for each message in a record, and validates its payload."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import isfunction
 from typing import Any
 
 from routed.registry.delivery import Reject, rejection
-from routed.registry.layout import FieldPath
-from routed.registry.source import Keyed, Source
-from routed.runtime.body.decoding import Document, parse, parse_exactly, text_of
-from routed.runtime.body.keys import key_in, key_in_body, may_have_field
-from routed.runtime.body.mistakes import POINTER, encoded_mistake, is_pointer
+from routed.registry.layout import FieldPath, Layout
+from routed.registry.source import Keyed, Source, kind_class
+from routed.runtime.body.decoding import (
+    POINTER,
+    Document,
+    encoded_mistake,
+    is_pointer,
+    json_or_none,
+    parse,
+    parse_exactly,
+    text_of,
+)
+from routed.runtime.body.keys import key_in, key_in_body, may_have_field, no_route, showable
+from routed.runtime.grouping import grouped
 from routed.runtime.message import Message
 from routed.runtime.record import Record
-from routed.runtime.route.carried import carried_kinds
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.one_pass import OnePassReader, Tags
-from routed.runtime.route.table import RouteTable
+
+log = logging.getLogger("routed")
+Contents = list[tuple[str, Any]]
+"""The key and the typed values of each change in a body, such as each object that was created."""
+
+
+class RouteTable:
+    def __init__(self, source: Source, routes: Mapping[str | None, CompiledRoute]) -> None:
+        """The route with the key None is the catch-all. It takes every key that has no route of its own."""
+        self._layout = source.layout
+        self.keyed = {key: route for key, route in routes.items() if key is not None}
+        self._routes: Mapping[Any, CompiledRoute] = routes
+        self._catch_all = routes.get(None)
+        self.ignored = frozenset(getattr(source, "ignore", ()))
+        self.discards_unknown = getattr(source, "on_unknown", None) == "discard"
+
+    def get(self, key: Hashable) -> CompiledRoute | None:
+        """Return the route that takes a key, or None if there is none or the key is ignored."""
+        return None if key in self.ignored else self._routes.get(key, self._catch_all)
+
+    def get_or_reject(self, key: Hashable) -> CompiledRoute | None:
+        """Return the route for a message's key, or None if the user chose to drop that key. Otherwise raise Reject."""
+        route = self.get(key)
+        if route is not None or key in self.ignored:
+            return route
+        if self.discards_unknown and isinstance(key, str) and not self._is_typo(key):
+            log.warning('Discarded a message with the unknown key "%s".', showable(key))
+            return None
+        raise no_route(key, self.keyed, self._layout)
+
+    def _is_typo(self, key: str) -> bool:
+        """An empty key, or one that differs from a known key only in case or spaces, is never dropped."""
+        return key.strip().casefold() in ("", *(known.strip().casefold() for known in self.keyed))
 
 
 class Router:
@@ -185,3 +226,63 @@ class Router:
 def first_key(*keys: Hashable) -> Hashable:
     """Return the first of the keys that is not None."""
     return next((key for key in keys if key is not None), None)
+
+
+class CarriedKind:
+    def __init__(self, kind: tuple[str, str], routes: list[CompiledRoute], table: RouteTable, layout: Layout) -> None:
+        """`routes` are those of the source whose models are of this kind."""
+        self._wire = kind_class(*kind, "wire")
+        self._routes = {route.key: route for route in routes}
+        self._table = table
+        self._default_key = layout.default_key
+        # If there is only one such route, and its key is none of the kind's own keys, it gets everything of this kind.
+        is_sole = len(routes) == 1 and routes[0].key not in kind_class(*kind).fixed_keys
+        self._sole_route = routes[0] if is_sole else None
+
+    def route(self, message: Message, text: str) -> Iterator[Routed] | None:
+        """Return the parts of a body of this kind, or None if the body is to be routed in the usual way."""
+        if not any(marker in text for marker in self._wire.markers):
+            return None
+        contents: Contents | None = self._wire.carried(json_or_none(text))
+        if contents is None or not self._is_wanted(contents, message.known_key):
+            return None
+        return self._route_parts(message, contents)
+
+    def _is_wanted(self, contents: Contents, attribute_key: Hashable) -> bool:
+        """Return False if the body belongs to an ordinary route, which takes it as it is."""
+        if attribute_key is not None:
+            route = self._table.get(attribute_key)
+            return route is not None and route in self._routes.values()
+        if not contents or self._table.get(self._default_key) is None:
+            return True
+        return any(key in self._table.ignored or self._route_for_kind(key) for key, _ in contents)
+
+    def _route_parts(self, message: Message, contents: Contents) -> Iterator[Routed]:
+        attribute_key = message.known_key
+        for index, (key, values) in enumerate(contents):
+            if key in self._table.ignored:
+                continue
+            message.known_key = key  # If the part is rejected, the log shows its key.
+            route = self._route_for_kind(key if attribute_key is None else attribute_key)
+            if route is not None:
+                part = message.part(index, values, key)
+                part.payload = route.reader.convert(self._wire.values_for(route, values))
+                yield route, part
+            elif self._table.get_or_reject(key) is not None:
+                raise rejection(f'the route for "{key}" does not take what the other routes of this body do')
+
+    def _route_for_kind(self, key: Any) -> CompiledRoute | None:
+        """Return this kind's route for the key, else for the default key, else its catch-all or its sole route."""
+        for candidate in (key, self._default_key, None):
+            if candidate in self._routes:
+                return self._routes[candidate]
+        return self._sole_route
+
+
+def carried_kinds(routes: Sequence[CompiledRoute], table: RouteTable, layout: Layout) -> list[CarriedKind]:
+    by_kind: dict[Any, list[CompiledRoute]] = grouped(routes, _kind_of_model)
+    return [CarriedKind(kind, its_routes, table, layout) for kind, its_routes in by_kind.items() if kind is not None]
+
+
+def _kind_of_model(route: CompiledRoute) -> tuple[str, str] | None:
+    return getattr(route.registered.event_model, "__routed_kind__", None)

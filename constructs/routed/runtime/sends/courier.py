@@ -12,14 +12,12 @@ from routed.registry.source import Source
 from routed.runtime.aws.sending import NOT_TRIED
 from routed.runtime.aws.wiring import address_of
 from routed.runtime.claims import OpenClaims
-from routed.runtime.groups import grouped
+from routed.runtime.failures import Redactor, own_failure, shared_failures
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation, Lane
-from routed.runtime.outgoing import Outgoing
-from routed.runtime.provider import Failure
+from routed.runtime.logs import log
+from routed.runtime.provider import Failure, Outgoing
 from routed.runtime.record import Record
-from routed.runtime.report.failures import own_failure, shared_failures
-from routed.runtime.report.logs import log
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.route.services import Service
 from routed.runtime.scope import SharedScope
 from routed.runtime.sends.parcel import Parcel

@@ -11,7 +11,7 @@ from routed.registry.publisher import Publisher, SendOptions
 from routed.registry.source import Source
 from routed.runtime.invocation import Invocation, Lane
 from routed.runtime.message import Message
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
 from routed.runtime.record import Record
 from routed.runtime.route.layers import Layer
 from routed.runtime.route.services import Service

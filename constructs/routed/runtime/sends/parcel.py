@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from routed.registry.batch import ItemMarks, current_item
 from routed.runtime.invocation import Lane
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
 from routed.runtime.scope import SharedScope
 
 T = TypeVar("T")

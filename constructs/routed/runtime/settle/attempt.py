@@ -4,19 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from routed.registry.delivery import Deferred
 from routed.runtime.body.keys import showable
+from routed.runtime.errors import FATAL
+from routed.runtime.failures import Redactor, own_failure, unwrap_group
 from routed.runtime.invocation import Lane
 from routed.runtime.message import Message
-from routed.runtime.outcome import FATAL
-from routed.runtime.pacer import Pacer
 from routed.runtime.provider import Failure
 from routed.runtime.record import Record
-from routed.runtime.report.failures import own_failure, unwrap_group
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
 from routed.runtime.settle.decisions import HAND_BACK_SECONDS
 from routed.runtime.settle.settlement import Tracker
 from routed.runtime.steps import Steps
+from routed.runtime.timing import Pacer
 
 
 class _NoTurnLeft(Deferred):

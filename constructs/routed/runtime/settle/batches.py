@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from routed.registry.batch import Batch
 from routed.registry.delivery import Reject
-from routed.runtime.groups import grouped
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Lane
-from routed.runtime.message import Message
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
+from routed.runtime.message import LazyDelivery, Message
 from routed.runtime.route.compiled import CompiledRoute, Routed
-from routed.runtime.route.delivery import LazyDelivery
 from routed.runtime.settle.attempt import attempt
 from routed.runtime.settle.pending import Pending
 from routed.runtime.steps import run_here

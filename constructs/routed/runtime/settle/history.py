@@ -14,7 +14,7 @@ from math import inf
 from typing import Any, cast
 
 from routed.registry.source import Batched
-from routed.runtime.groups import grouped
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation
 from routed.runtime.notes import Note
 from routed.runtime.provider import QueueInbox, Redelivery

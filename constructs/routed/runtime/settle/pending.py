@@ -1,9 +1,9 @@
 """A record between its validation and the report of its outcome."""
 
 from routed.registry.delivery import Deferred
+from routed.runtime.errors import FATAL
 from routed.runtime.invocation import Lane
 from routed.runtime.message import Message
-from routed.runtime.outcome import FATAL
 from routed.runtime.record import Record
 from routed.runtime.route.compiled import Routed
 from routed.runtime.route.router import Router

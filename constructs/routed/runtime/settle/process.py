@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from routed.runtime.groups import grouped
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation, Lane, current_lane
 from routed.runtime.provider import Inbox, QueueInbox, ShardInbox
 from routed.runtime.record import CallRecord, Record

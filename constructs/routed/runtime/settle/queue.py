@@ -4,12 +4,11 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 
+from routed.runtime.failures import Redactor, own_failure, shared_failures
 from routed.runtime.invocation import Invocation, Lane
+from routed.runtime.logs import log, log_shortened_wait
 from routed.runtime.provider import Failure, QueueInbox, Redelivery
 from routed.runtime.record import Record
-from routed.runtime.report.failures import own_failure, shared_failures
-from routed.runtime.report.logs import log, log_shortened_wait
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.settle.decisions import (
     HAND_BACK_SECONDS,
     KILLED,

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from routed.registry.source import Batched
+from routed.runtime.failures import Redactor, own_failure
 from routed.runtime.invocation import Invocation, Lane
+from routed.runtime.logs import log, log_shortened_wait
 from routed.runtime.provider import Failure, ShardInbox
 from routed.runtime.record import Record
-from routed.runtime.report.failures import own_failure
-from routed.runtime.report.logs import log, log_shortened_wait
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.settle.decisions import (
     KILLED,
     TIMED_OUT,

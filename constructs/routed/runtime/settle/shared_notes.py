@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from routed.runtime.logs import log
 from routed.runtime.notes import Note
 from routed.runtime.provider import Inbox
-from routed.runtime.report.logs import log
 
 T = TypeVar("T")
 _FORMAT_VERSION = 1

@@ -10,13 +10,12 @@ are delivered again in smaller batches, until the bad one is alone.
 from collections.abc import Iterable
 
 from routed.registry.delivery import Deferred
-from routed.runtime.groups import grouped
+from routed.runtime.errors import FATAL
+from routed.runtime.failures import Redactor, shared_failures
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Lane
-from routed.runtime.outcome import FATAL
 from routed.runtime.provider import Failure
 from routed.runtime.record import Record
-from routed.runtime.report.failures import shared_failures
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.route.router import Router
 from routed.runtime.settle.attempt import failure_of
 from routed.runtime.settle.batches import plan_calls, run_call

@@ -12,11 +12,10 @@ from typing import Any
 from routed.registry.errors import DispatchError
 from routed.runtime.claims import OpenClaims
 from routed.runtime.decorators import DecoratedCall, Decorators
-from routed.runtime.outcome import FATAL
+from routed.runtime.errors import FATAL
+from routed.runtime.failures import Redactor, own_failure, shared_failures
 from routed.runtime.provider import Failure
 from routed.runtime.record import Record
-from routed.runtime.report.failures import own_failure, shared_failures
-from routed.runtime.report.redaction import Redactor
 from routed.runtime.route.router import Router
 from routed.runtime.settle.settlement import Settlement, Tracker, in_batches
 

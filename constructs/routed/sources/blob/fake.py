@@ -6,7 +6,7 @@ from urllib.parse import quote_plus
 
 from routed.offline import REGION
 from routed.runtime.body.decoding import json_or_none
-from routed.runtime.wires.base import SavedMessage, is_whole_bus_event
+from routed.runtime.wire import SavedMessage, is_whole_bus_event
 from routed.sources.blob import Blob, BlobEvent, is_notified, notifications
 from routed.testing.addressing import Recipient
 from routed.testing.clock import Clock

@@ -13,12 +13,12 @@ from routed.registry.delivery import Reject, rejection
 from routed.registry.layout import Layout
 from routed.runtime.body.decoding import json_or_none, parse
 from routed.runtime.body.keys import showable
+from routed.runtime.logs import log
 from routed.runtime.message import Message
+from routed.runtime.queue_wire import QueueMessage, QueueRouter, SqsWire
 from routed.runtime.record import CallRecord
-from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import CompiledRoute, Routed
-from routed.runtime.wires.base import Match, SavedMessage, detail_type
-from routed.runtime.wires.queues import QueueMessage, QueueRouter, SqsWire
+from routed.runtime.wire import Match, SavedMessage, detail_type
 from routed.sources.blob import Blob, is_notified, notifications
 
 _KEYS = {

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from routed.offline import REGION
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
-from routed.runtime.wires.base import SavedMessage
+from routed.runtime.wire import SavedMessage
 from routed.sources.change import Change, RowChange
 from routed.testing.addressing import Recipient, choose_recipient
 from routed.testing.chain import START

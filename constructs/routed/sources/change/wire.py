@@ -17,8 +17,8 @@ from routed.runtime.message import Message
 from routed.runtime.record import Record
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
-from routed.runtime.wires.base import SavedMessage, records_in
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.shard_wire import ShardWire
+from routed.runtime.wire import SavedMessage, records_in
 from routed.sources.change import Change, RowChange
 
 

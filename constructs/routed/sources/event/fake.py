@@ -8,7 +8,7 @@ from routed.offline import ACCOUNT, REGION
 from routed.plan.consumer import Consumer
 from routed.registry.patterns import matches
 from routed.runtime.body.decoding import json_or_none, text_of
-from routed.runtime.wires.base import SavedMessage, is_whole_bus_event
+from routed.runtime.wire import SavedMessage, is_whole_bus_event
 from routed.sources.event import Event
 from routed.testing.addressing import Recipient
 from routed.testing.errors import HarnessError

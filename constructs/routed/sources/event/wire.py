@@ -11,14 +11,14 @@ from routed.registry.layout import Layout
 from routed.registry.source import Source
 from routed.runtime.aws.sending import Sender
 from routed.runtime.body.decoding import json_or_none, parse, parse_exactly
-from routed.runtime.body.serializing import as_text
+from routed.runtime.body.keys import as_text
 from routed.runtime.message import Message
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
+from routed.runtime.queue_wire import QueueMessage, QueueRouter, SqsWire
 from routed.runtime.record import Record
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.one_pass import Tags
-from routed.runtime.wires.base import Match, SavedMessage, detail_type, is_whole_bus_event
-from routed.runtime.wires.queues import QueueMessage, QueueRouter, SqsWire
+from routed.runtime.wire import Match, SavedMessage, detail_type, is_whole_bus_event
 from routed.sources.event import Event
 
 

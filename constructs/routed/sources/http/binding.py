@@ -10,12 +10,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from routed.registry.delivery import Reject
-from routed.registry.handlers import DELIVERY, is_view, unwrap_annotation
-from routed.registry.models import adapter_for
+from routed.registry.handlers import DELIVERY, adapter_for, is_view, unwrap_annotation
 from routed.registry.routes import Route
 from routed.runtime.body.decoding import json_or_none, text_of
-from routed.runtime.body.invalid import first_errors
-from routed.runtime.body.payloads import PayloadReader
+from routed.runtime.body.payloads import PayloadReader, first_errors
 from routed.sources.http.events import HttpEvent
 from routed.sources.http.inputs import Input, inputs_of
 from routed.sources.http.messages import HttpError

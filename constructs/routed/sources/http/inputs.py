@@ -8,8 +8,7 @@ from pydantic import AliasChoices, Field
 from pydantic.fields import FieldInfo
 
 from routed.registry.errors import RegistryError
-from routed.registry.handlers import CONTEXT, name_of, unwrap_annotation
-from routed.registry.models import adapter_for
+from routed.registry.handlers import CONTEXT, adapter_for, name_of, unwrap_annotation
 from routed.registry.routes import Route
 from routed.runtime.body.schema import Traits
 from routed.sources.http import Http

@@ -7,8 +7,8 @@ from typing import Any
 
 from routed.registry.errors import quoted
 from routed.runtime.invocation import Lane
+from routed.runtime.logs import log
 from routed.runtime.message import Message
-from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import CompiledRoute
 from routed.sources.http.events import HttpEvent, RestEvent
 from routed.sources.http.messages import Response

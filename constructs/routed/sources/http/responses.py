@@ -18,10 +18,9 @@ from pydantic_core import PydanticSerializationError
 
 from routed.registry.delivery import Reject, Retry
 from routed.registry.errors import RegistryError, RoutedError
-from routed.registry.handlers import unwrap_annotation
-from routed.registry.models import adapter_for
+from routed.registry.handlers import adapter_for, unwrap_annotation
 from routed.registry.routes import Route
-from routed.runtime.body.invalid import explain
+from routed.runtime.body.payloads import explain
 from routed.runtime.body.writing import PayloadWriter, untyped_json
 from routed.sources.http import USUAL_STATUS, Http
 from routed.sources.http.binding import Invalid

@@ -13,13 +13,13 @@ from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
 from routed.runtime.body.keys import TRACE_FIELDS
 from routed.runtime.invocation import Invocation
+from routed.runtime.logs import log
 from routed.runtime.message import Message
 from routed.runtime.provider import Failure
 from routed.runtime.record import CallRecord, Record
-from routed.runtime.report.logs import log
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
-from routed.runtime.wires.base import Match, Wire
+from routed.runtime.wire import Match, Wire
 from routed.sources.http import ANY, Http
 from routed.sources.http.binding import FORM, Binding
 from routed.sources.http.events import HttpEvent, RestEvent, gateway_event, scopes_in

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from routed.registry.source import CALLERS_ALIAS
-from routed.runtime.body.serializing import with_key
+from routed.runtime.body.keys import with_key
 from routed.testing.addressing import choose_recipient
 from routed.testing.errors import HarnessError
 from routed.testing.fakes import Fake, Send

@@ -9,19 +9,19 @@ from typing import Any
 from pydantic import BaseModel
 
 from routed.registry.errors import RegistryError
-from routed.registry.models import adapter_for
+from routed.registry.handlers import adapter_for
 from routed.registry.routes import Route
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_of_event, parse
+from routed.runtime.body.keys import as_text, with_key
 from routed.runtime.body.schema import Traits
-from routed.runtime.body.serializing import as_text, with_key
 from routed.runtime.body.writing import PayloadWriter, json_value
 from routed.runtime.invocation import Invocation
 from routed.runtime.message import Message
 from routed.runtime.record import CallRecord, Record
 from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
-from routed.runtime.wires.base import Match, Wire, detail_type
+from routed.runtime.wire import Match, Wire, detail_type
 
 
 class _Responder:

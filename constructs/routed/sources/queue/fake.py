@@ -6,7 +6,7 @@ from routed.plan.consumer import Consumer
 from routed.registry.errors import RegistryError
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import resource_name
-from routed.runtime.wires.base import SavedMessage
+from routed.runtime.wire import SavedMessage
 from routed.saved_events import own_key
 from routed.testing.addressing import Recipient, choose_recipient
 from routed.testing.fakes import Fake

@@ -3,8 +3,8 @@
 from typing import Any
 
 from routed.runtime.aws.sending import SqsSender
-from routed.runtime.wires.base import Match
-from routed.runtime.wires.queues import SqsWire
+from routed.runtime.queue_wire import SqsWire
+from routed.runtime.wire import Match
 
 
 class QueueWire(SqsWire):

@@ -16,7 +16,7 @@ from routed.runtime.message import Message
 from routed.runtime.record import CallRecord, Record
 from routed.runtime.route.compiled import Routed
 from routed.runtime.route.router import Router
-from routed.runtime.wires.base import Match, Wire, detail_type
+from routed.runtime.wire import Match, Wire, detail_type
 from routed.sources.schedule import UNSCHEDULED
 
 BY_HAND = "fired-"

@@ -5,7 +5,7 @@ from typing import Any
 
 from routed.offline import REGION
 from routed.registry.source import Source
-from routed.runtime.wires.base import SavedMessage
+from routed.runtime.wire import SavedMessage
 from routed.testing.cloud import Cloud
 from routed.testing.fakes import ShardedFake
 

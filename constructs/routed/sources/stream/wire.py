@@ -7,17 +7,16 @@ from typing import Any
 from routed.registry.delivery import rejection
 from routed.registry.layout import Layout
 from routed.registry.source import Source
-from routed.runtime.aws.client import CallAws
 from routed.runtime.aws.failure_objects import ShardRecord
 from routed.runtime.aws.sending import Sender
-from routed.runtime.body.keys import key_in_body
-from routed.runtime.body.serializing import as_text, with_key
+from routed.runtime.aws.wiring import CallAws
+from routed.runtime.body.keys import as_text, key_in_body, with_key
 from routed.runtime.message import Message
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
 from routed.runtime.record import Record
 from routed.runtime.route.router import Router
-from routed.runtime.wires.base import SavedMessage, records_in
-from routed.runtime.wires.shards import ShardWire
+from routed.runtime.shard_wire import ShardWire
+from routed.runtime.wire import SavedMessage, records_in
 from routed.sources.stream.kpl import MAGIC_IN_BASE64, unpack
 
 _PART = "subSequenceNumber"

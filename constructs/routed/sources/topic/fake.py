@@ -7,10 +7,10 @@ from typing import Any
 
 from routed.registry.layout import value_at
 from routed.runtime.aws.sqs import typed_attributes_of
-from routed.runtime.outgoing import TypedValue
+from routed.runtime.provider import TypedValue
 from routed.runtime.publishing import filterable
-from routed.runtime.wires.base import SavedMessage
-from routed.runtime.wires.queues import sns_envelope
+from routed.runtime.queue_wire import sns_envelope
+from routed.runtime.wire import SavedMessage
 from routed.testing.addressing import Recipient
 from routed.testing.fakes import BufferedFake
 from routed.testing.services import text_attributes

@@ -5,9 +5,9 @@ from typing import Any
 from routed.runtime.aws.sending import SqsSender
 from routed.runtime.aws.sqs import numbered, results
 from routed.runtime.aws.wiring import resource_name
-from routed.runtime.outgoing import Outgoing
-from routed.runtime.wires.base import Match
-from routed.runtime.wires.queues import SqsWire
+from routed.runtime.provider import Outgoing
+from routed.runtime.queue_wire import SqsWire
+from routed.runtime.wire import Match
 
 _LARGEST_POSSIBLE_BYTES = 1024 * 1024
 

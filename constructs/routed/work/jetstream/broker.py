@@ -16,8 +16,8 @@ from routed.registry.event_registry import EventRegistry
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.claims import Claim
-from routed.runtime.deadline import Deadline
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.provider import Outgoing
+from routed.runtime.timing import Deadline
 from routed.sources.schedule import UNSCHEDULED, Schedule
 from routed.work.broker import Feed, Settings, WorkError, how_to_leave_out, unknown_sources
 from routed.work.jetstream.connection import Connection

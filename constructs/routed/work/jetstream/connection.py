@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import nats
 
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.work.broker import MalformedUrl, WorkError
 
 T = TypeVar("T")

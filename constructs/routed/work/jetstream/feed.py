@@ -13,12 +13,12 @@ from nats.js.errors import NotFoundError
 
 from routed.plan.consumer import Consumer
 from routed.registry.delivery import rejection
+from routed.runtime.logs import log
 from routed.runtime.provider import Failure, Redelivery
 from routed.runtime.publishing import MAX_DELAY_SECONDS, filterable
+from routed.runtime.queue_wire import QueueMessage
 from routed.runtime.record import Record
-from routed.runtime.report.logs import log
 from routed.runtime.settle.decisions import EXHAUSTED, as_final
-from routed.runtime.wires.queues import QueueMessage
 from routed.work.jetstream import headers
 from routed.work.jetstream.connection import CALL_SECONDS, Connection, NatsMessage
 from routed.work.jetstream.consumers import declare_consumer

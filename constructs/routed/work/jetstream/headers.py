@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from routed.runtime.aws.sqs import attribute_in_lambda_form, attribute_value
-from routed.runtime.outgoing import Outgoing, TypedValue
+from routed.runtime.provider import Outgoing, TypedValue
 
 MESSAGE_ID = "Nats-Msg-Id"
 """The server drops a message whose id it has seen lately."""

@@ -12,7 +12,7 @@ from typing import Any
 from nats.js.api import DeliverPolicy, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.work.broker import WorkError
 from routed.work.jetstream.connection import Connection, NatsMessage
 from routed.work.jetstream.headers import MESSAGE_ID

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from routed.registry.errors import PublishError
 from routed.registry.source import Source
-from routed.runtime.aws.client import error_code
 from routed.runtime.aws.sending import not_accepted, send_with_retries
-from routed.runtime.body.serializing import as_text
-from routed.runtime.outgoing import Outgoing
+from routed.runtime.body.keys import as_text
+from routed.runtime.errors import error_code
+from routed.runtime.provider import Outgoing
 from routed.work.jetstream.connection import Connection, NatsMessage
 from routed.work.jetstream.headers import headers_of
 

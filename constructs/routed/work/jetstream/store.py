@@ -12,10 +12,10 @@ from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.reading import from_record
 from routed.dead_letters.redrive import RedriveFailure, Redriver
 from routed.registry.layout import Layout
-from routed.runtime.aws.client import error_code
-from routed.runtime.flows import TRACEPARENT, has_room_for_trace, traceparent_for
-from routed.runtime.outgoing import random_id
-from routed.runtime.wires.base import Wire
+from routed.runtime.errors import error_code
+from routed.runtime.provider import random_id
+from routed.runtime.record import TRACEPARENT, has_room_for_trace, traceparent_for
+from routed.runtime.wire import Wire
 from routed.work.jetstream import headers
 from routed.work.jetstream.connection import Connection, NatsMessage
 from routed.work.jetstream.names import DEAD_STREAM, SourceNames

@@ -6,7 +6,7 @@ from typing import Any
 from nats.js.api import RetentionPolicy, StreamConfig, StreamInfo
 from nats.js.errors import APIError, NotFoundError
 
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.work.jetstream.connection import Connection
 from routed.work.jetstream.names import DEAD_STREAM, DEAD_SUBJECTS, NOTES_STREAM, NOTES_SUBJECTS, SourceNames
 

@@ -11,9 +11,9 @@ from itertools import takewhile
 from nats.js.errors import NotFoundError
 from pydantic_core import to_jsonable_python
 
-from routed.runtime.aws.client import error_code
+from routed.runtime.errors import error_code
 from routed.runtime.invocation import is_host_thread
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 from routed.sources.schedule import Schedule
 from routed.sources.schedule.expressions import period_of, runs
 from routed.sources.schedule.wire import tick

@@ -17,8 +17,8 @@ from urllib.parse import unquote, unquote_plus
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from routed.runtime.tracebacks import MASK, first_line
-from routed.runtime.values import plain
+from routed.runtime.body.writing import plain
+from routed.runtime.errors import MASK, first_line
 
 _LONGEST_TEXT, _LAYERS = 4000, 3
 _SHORTEST_WITHIN_WORDS = 4

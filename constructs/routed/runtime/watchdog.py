@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 
 from routed.runtime.invocation import Invocation, Lane, current_lane, running
-from routed.runtime.report.logs import log
+from routed.runtime.logs import log
 
 
 class Watchdog:

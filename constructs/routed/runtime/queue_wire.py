@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from routed.registry.delivery import rejection
+from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.inbox import SqsInbox
-from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.aws.sqs import SqsRecord, attribute_in_lambda_form, decode_binary
 from routed.runtime.body.decoding import json_of_event, json_or_none
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES
-from routed.runtime.body.serializing import with_key
+from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, with_key
 from routed.runtime.invocation import Invocation
 from routed.runtime.message import Message
-from routed.runtime.outgoing import random_id
+from routed.runtime.provider import random_id
 from routed.runtime.record import CallRecord, Record
 from routed.runtime.route.router import Router
 from routed.runtime.settle.process import process
-from routed.runtime.wires.base import SavedMessage, Wire, batch_report, detail_type, records_in
+from routed.runtime.wire import SavedMessage, Wire, batch_report, detail_type, records_in
 
 
 class QueueMessage(Message):

@@ -1,4 +1,4 @@
-"""The base of all wires, which also answers the calls that bring one message, such as a schedule's."""
+"""A wire turns Lambda's events into records, and their outcomes into Lambda's response. Each kind extends one."""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -8,18 +8,17 @@ from routed.registry.errors import DispatchError
 from routed.registry.layout import Layout
 from routed.registry.routes import Route
 from routed.registry.source import Source, kind_class
-from routed.runtime.aws.provider import AwsProvider
+from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.sending import Sender
 from routed.runtime.aws.wiring import Wiring, resource_name
 from routed.runtime.body.decoding import json_of_event, json_or_none
 from routed.runtime.body.keys import key_in
 from routed.runtime.claims import OpenClaims
 from routed.runtime.decorators import DecoratedCall, Decorators
-from routed.runtime.flows import TRACEPARENT, flow_from, flow_in
+from routed.runtime.failures import raisable
 from routed.runtime.invocation import Invocation
 from routed.runtime.provider import Failure
-from routed.runtime.record import CallRecord, Record
-from routed.runtime.report.failures import raisable
+from routed.runtime.record import TRACEPARENT, CallRecord, Record, flow_from, flow_in
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.route.router import Router
 from routed.runtime.settle.attempt import failure_of

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from routed.registry.layout import Layout
+from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.failure_objects import FailureBucket, ShardRecord
-from routed.runtime.aws.provider import AwsProvider
 from routed.runtime.invocation import Invocation
 from routed.runtime.record import Record
 from routed.runtime.settle.process import process
-from routed.runtime.wires.base import Wire, batch_report
+from routed.runtime.wire import Wire, batch_report
 
 REPLAY = "routedReplay"
 """This field marks an event that a redrive sends. Its records are dead letters already, and are not stored again."""

@@ -1,13 +1,36 @@
-"""Reads exceptions, for code that must not log them as they are."""
+"""Carries and reads exceptions, for code that must not raise or log them as they are."""
 
 import logging
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 MASK = "***"
 MAX_REASON = 900
 _MAX_CHAIN = 20
+
+
+class Halt(BaseException):
+    """Ends an invocation as if its process had been killed. The test harness raises it."""
+
+
+FATAL = (Halt, KeyboardInterrupt)
+"""These end the invocation. Any other exception, even SystemExit or CancelledError, fails only its message."""
+
+
+class Result:
+    """What work that ran on another thread, or in another task, has returned or raised."""
+
+    def __init__(self, value: Any = None, error: BaseException | None = None) -> None:
+        self.value = value
+        self.error = error
+
+    def result(self) -> Any:
+        """Return what the work returned, or raise what it raised."""
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
 def log_background_failure(error: BaseException) -> None:
@@ -71,3 +94,10 @@ def is_literal(error: BaseException) -> bool:
         return False
     constants = [constant for constant in frames[-1].f_code.co_consts if isinstance(constant, str)]
     return text_of_error(error) in (*constants, *map(repr, constants))
+
+
+def error_code(error: BaseException) -> str:
+    """Return what went wrong with a call, without AWS's message, which can quote the request."""
+    response = getattr(error, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    return str(code or type(error).__name__)

@@ -1,0 +1,110 @@
+"""Writes log lines, with the invocation and the message that each is about. Metrics are log lines too."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+from routed.runtime.body.keys import showable
+from routed.runtime.invocation import Invocation, possible_lanes
+from routed.runtime.record import Record
+
+log = logging.getLogger("routed")
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+NAMESPACE = "Routed"
+FAILURES, DEAD_LETTERS, COUNT, DURATION = "Failures", "DeadLetters", "Count", "Duration"
+HELD, ARCHIVE_RUNS = "HoldsDeadLetters", "ArchiveRuns"
+OUTBOX_OVERDUE = "OutboxOverdue"
+_UNITS = {DURATION: "Milliseconds", OUTBOX_OVERDUE: "Seconds"}
+_MAX_VALUES = 100
+
+
+def _add_context(line: logging.LogRecord) -> bool:
+    lanes = possible_lanes()
+    if len(lanes) == 1:
+        invocation, message, fields = lanes[0].invocation, lanes[0].current_message(), vars(line)
+        fields.setdefault("request_id", invocation.request_id)
+        fields.setdefault("source", invocation.source.name)
+        fields.setdefault("key", showable(message.key) if message else None)
+        fields.setdefault("message_id", message.record.id if message else None)
+        fields.setdefault("flow", message.flow if message else None)
+    return True
+
+
+def log_shortened_wait(record: Record, asked: float, given: float, why: str) -> None:
+    flows = [lane.invocation.flow_of(record) for lane in possible_lanes()]
+    log.warning(
+        "Message %s asked to be retried after %d s, and will be after %d s: %s. For a long wait, use a timer instead: "
+        "with an outbox, send(delay=…) takes any length.",
+        record.id,
+        asked,
+        given,
+        why,
+        extra={"message_id": record.id, "flow": flows[0] if flows else None},
+    )
+
+
+def install_log_context() -> None:
+    """Add a filter to the root logger's handlers. With a record factory, `extra={"key": ...}` would raise."""
+    for handler in logging.root.handlers:
+        if _add_context not in handler.filters:
+            handler.addFilter(_add_context)
+
+
+log.addFilter(_add_context)
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        fields = {"timestamp": time, "level": record.levelname, "message": record.getMessage(), "logger": record.name}
+        extras = {
+            name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS and value is not None
+        }
+        trace = {"stackTrace": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps(extras | fields | trace, default=str, skipkeys=True)
+
+
+def log_as_json(stream: TextIO) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+    logging.getLogger("botocore").setLevel(logging.WARNING)
+    logging.captureWarnings(True)
+
+
+def metric_lines(invocation: Invocation) -> Iterator[str]:
+    function = getattr(invocation.context, "function_name", None) or os.environ.get("AWS_LAMBDA_FUNCTION_NAME", "")
+    source = {"FunctionName": str(function), "Source": invocation.source.name}
+    if invocation.failures:
+        counts = {FAILURES: len(invocation.failures)}
+        if invocation.dead_letter_count:
+            counts[DEAD_LETTERS] = invocation.dead_letter_count
+        yield metric_line("ERROR", source, [["FunctionName"], list(source)], counts)
+    if invocation.outbox_overdue is not None:
+        # At this level, the line gets past any application log level.
+        yield metric_line("ERROR", source, [["FunctionName"]], {OUTBOX_OVERDUE: round(invocation.outbox_overdue)})
+    for key, timings in invocation.timings.items():
+        route = source | {"Key": key_dimension(key)}
+        for start in range(0, len(timings), _MAX_VALUES):
+            batch = timings[start : start + _MAX_VALUES]
+            yield metric_line(
+                "INFO", route, [list(route)], {COUNT: len(batch), DURATION: [round(ms, 3) for ms in batch]}
+            )
+
+
+def key_dimension(key: str | None) -> str:
+    """Return a route's key in the printable ASCII that CloudWatch takes."""
+    return "*" if key is None else key.encode("unicode_escape").decode()[:1024]
+
+
+def metric_line(level: str, dimensions: dict[str, str], dimension_sets: list[list[str]], values: dict[str, Any]) -> str:
+    now = datetime.now(UTC)
+    metrics = [{"Name": name, "Unit": _UNITS.get(name, "Count")} for name in values]
+    directive = {"Namespace": NAMESPACE, "Dimensions": dimension_sets, "Metrics": metrics}
+    # With a level and a timestamp, failure counts get past an application log level above INFO.
+    filtering = {"level": level, "timestamp": f"{now:%Y-%m-%dT%H:%M:%SZ}"}
+    header = {"Timestamp": int(now.timestamp() * 1000), "CloudWatchMetrics": [directive]}
+    return json.dumps({"_aws": header, **filtering, **dimensions, **values})

@@ -1,1 +1,0 @@
-"""Makes what people see of a failure: log lines, reasons and metrics."""
