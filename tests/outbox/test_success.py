@@ -394,6 +394,6 @@ def test_a_function_that_sends_at_once_imports_none_of_this():
         registry.publishes(Queue("out"), "K", dict)
         registry.register("K", lambda body: None, source=Queue("q"))
         Dispatcher(registry)
-        print([name for name in sys.modules if name.startswith(("routed.outbox", "routed.runtime.sends"))])
+        print([name for name in sys.modules if name.startswith(("routed.outbox", "routed.runtime.settle.sends"))])
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

@@ -92,7 +92,7 @@ def test_reading_a_batch_after_a_bulk_write_repeats_nothing():
     def handle(batch):
         written.extend(item.id for item in batch if item.do == "ok")
         batch.fail(batch[2], Reject(f"{batch[2].id} is a duplicate"))
-        batch.done()
+        batch.done_many(batch)
 
     harness = run(Queue("q"), handle, *items("ok", "ok", "duplicate", *["ok"] * 7))
     assert "".join(written) == "013456789"
@@ -133,11 +133,11 @@ def test_failing_an_item_and_marking_none_done_logs_how_to(caplog, calls_done, l
             if item.do == "bad":
                 batch.fail(item, Reject("no"))
         if calls_done:
-            batch.done()
+            batch.done_many(batch)
 
     with caplog.at_level(logging.WARNING):
         run(Queue("q"), handle, *items("ok", "bad", "ok"))
-    assert caplog.text.count("call batch.done()") == lines
+    assert caplog.text.count("call batch.done_many(batch)") == lines
 
 
 def test_a_failure_outweighs_a_done_mark_in_either_order():
@@ -162,7 +162,11 @@ def test_a_failure_outweighs_a_done_mark_in_either_order():
 )
 def test_equal_numbers_are_settled_only_if_they_all_get_the_same_mark(marks, failed, unmarked):
     batch = Batch([7, 7])
-    calls = {"done": lambda: batch.done(7), "fail": lambda: batch.fail(7, Retry()), "all": batch.done}
+    calls = {
+        "done": lambda: batch.done(7),
+        "fail": lambda: batch.fail(7, Retry()),
+        "all": lambda: batch.done_many(batch),
+    }
     for mark in marks.split():
         calls[mark]()
     assert list(batch.failures) == failed
@@ -184,7 +188,7 @@ def test_done_leaves_out_an_item_whose_block_was_cancelled():
     batch = Batch(items("ok", "ok"))
     with suppress(asyncio.CancelledError), batch.handling(batch[0]):
         raise asyncio.CancelledError
-    batch.done()
+    batch.done_many(batch)
     assert batch.unmarked() == [0]
 
 
@@ -209,7 +213,7 @@ def test_the_marks_of_a_run_that_middleware_repeated_do_not_count():
 
     def handle(batch: Batch[Item]):
         if next(runs) == 0:
-            batch.done()
+            batch.done_many(batch)
             raise ValueError("deadlock")
         stored.append(batch[0].id)
         batch.done(batch[0])
@@ -232,7 +236,7 @@ def test_marks_count_for_nothing_if_the_handler_then_raises():
     stored = []
 
     def handle(batch):
-        batch.done()
+        batch.done_many(batch)
         for item in batch:
             act(item)
         stored.extend(item.id for item in batch)
@@ -284,7 +288,7 @@ def insert_each(batch: Batch[Item], database: AbortingDatabase):
             database.insert(item)
         except ValueError as error:
             batch.fail(item, Reject(str(error)))
-    batch.done()
+    batch.done_many(batch)
 
 
 @each_source

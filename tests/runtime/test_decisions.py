@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from routed import Reject, Retry
 from routed.registry.delivery import Deferred
 from routed.runtime.aws.sqs import SqsRecord
+from routed.runtime.ledger import UNLIMITED
 from routed.runtime.provider import Failure
 from routed.runtime.settle.decisions import (
     KILLED,
     TIMED_OUT,
-    UNLIMITED,
     Decision,
     Interrupted,
     Policy,

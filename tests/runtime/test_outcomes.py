@@ -9,7 +9,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, create_model
@@ -266,7 +265,7 @@ def test_a_damaged_note_hides_no_other(tmp_path, damaged):
 def test_a_process_that_ends_while_it_writes_a_note_leaves_the_old_note(tmp_path, monkeypatch):
     notes = Notes(tmp_path)
     notes.update("1", 0, durable=True, failures=1)
-    monkeypatch.setattr(Path, "write_text", lambda file, text: (file.write_bytes(b""), sys.exit()))
-    with pytest.raises(SystemExit):
+    with monkeypatch.context() as patches, pytest.raises(SystemExit):
+        patches.setattr("os.write", lambda file, data: sys.exit())
         notes.update("1", 0, failures=2)
     assert Notes(tmp_path).get("1").failures == 1

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from routed import Queue, Stream
 from routed.runtime.aws.wiring import NOTES_PREFIX
-from routed.runtime.notes import Note
-from routed.runtime.settle.shared_notes import _notes_in
+from routed.runtime.notes import Note, _notes_in
 from routed.testing.services import FakeAws
 from tests.support.events import Item
 from tests.support.rig import Rig, Weather

@@ -10,16 +10,15 @@ from routed.outbox.failures import log_failure, reason_of
 from routed.outbox.relay import Relay
 from routed.outbox.rows import Cancellation, Row, cancellation_of, microseconds, row_of
 from routed.outbox.store import Store, TooLarge
+from routed.registry.delivery import Deferred
 from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
-from routed.runtime.invocation import Invocation, Lane
+from routed.runtime.invocation import Instance, Invocation, Lane
+from routed.runtime.parcel import NotSent, Parcel, current_parcel
 from routed.runtime.provider import Outgoing
 from routed.runtime.route.services import MessageScope, Service
-from routed.runtime.scope import Instance
-from routed.runtime.sends.courier import NotSent
-from routed.runtime.sends.later import current_parcel
-from routed.runtime.sends.parcel import Parcel
-from routed.runtime.steps import Steps
+from routed.runtime.settle.sends import send_parcels
+from routed.runtime.steps import Steps, off_the_loop
 
 OpenStore = Callable[[Invocation], Store]
 _NEVER_COMMITTED = (
@@ -54,7 +53,7 @@ class LoadedOutbox:
         store = self._open_store(invocation)
         errors = _commit(store, [parcel for parcel in parcels if parcel.changes])
         rows = [row for parcel in parcels for row in parcel.written]
-        changes = (entry.value for parcel in parcels if parcel not in errors for entry in parcel.changes)
+        changes = (change.value for parcel in parcels if parcel not in errors for change in parcel.changes)
         rows += [change for change in changes if isinstance(change, Row)]
         now = microseconds(invocation.provider.now())
         due = sorted((row for row in rows if not row.is_left_to_sweep(now)), key=lambda row: row.place)
@@ -79,9 +78,11 @@ class LoadedOutbox:
         return requests.answer(request, self._open_store(invocation), invocation)
 
     def _open_store(self, invocation: Invocation) -> Store:
+        """The store lives as long as the invocation's services do."""
         with self._lock:
-            store: Store = invocation.outbox_store or self._new_store(invocation)
-            invocation.outbox_store = store
+            if self not in invocation.scope.instances:
+                invocation.scope.instances[self] = Instance(self._new_store(invocation), {})
+            store: Store = invocation.scope.instances[self].value
         return store
 
     def _find_service(self, services: list[Service]) -> Service | None:
@@ -96,9 +97,9 @@ def _commit(store: Store, parcels: list[Parcel]) -> dict[Parcel, NotSent]:
     """Write the changes of the handlers that had no transaction, in as few transactions as the store allows."""
     if not parcels:
         return {}
-    entries = sorted((entry for parcel in parcels for entry in parcel.changes), key=lambda entry: entry.serial)
+    changes = sorted((change for parcel in parcels for change in parcel.changes), key=lambda change: change.serial)
     try:
-        store.commit([entry.value for entry in entries])
+        store.commit([change.value for change in changes])
     except Exception as error:
         if isinstance(error, TooLarge) and len(parcels) > 1:
             half = len(parcels) // 2
@@ -123,29 +124,22 @@ class _Joining:
         store, parcel = self._open_store(own.lane.invocation), current_parcel.get()
         assert parcel is not None
         if not store.is_prepared:
-            yield from _off_the_loop(store.prepare, own)
+            yield from off_the_loop(store.prepare)
         # An earlier handler's timer must be in the outbox before this one can cancel it, or send a row after it.
-        if (courier := own.lane.invocation.courier).has_changes_of(own.lane):
-            yield from _off_the_loop(courier.flush, own)
+        if any(earlier.changes for earlier in own.lane.parcels):
+            yield from off_the_loop(send_parcels, [own.lane])
+            if not any(entry.is_undecided for entry in parcel.entries):
+                raise Deferred("what was published before it could not be committed")
         instance = yield from self._service.supply(own)
         parcel.transaction, parcel.is_in_transaction = store.join(instance.value, own.on_loop), True
-        own.finalizers.append(partial(self._leave, parcel, own))
+        own.finalizers.append(partial(self._leave, parcel))
         return instance
 
-    def _leave(self, parcel: Parcel, own: MessageScope, error: BaseException | None) -> Steps[None]:
+    def _leave(self, parcel: Parcel, error: BaseException | None) -> Steps[None]:
         assert parcel.transaction is not None
         parcel.is_in_transaction = False
         try:
             if error is None:
-                yield from _off_the_loop(parcel.transaction.end, own)
+                yield from off_the_loop(parcel.transaction.end)
         finally:
             parcel.transaction.leave()
-
-
-def _off_the_loop(function: Callable[[], None], own: MessageScope) -> Steps[None]:
-    if not own.on_loop:
-        function()
-        return
-    from routed.runtime import event_loop
-
-    (yield event_loop.in_thread(function)).result()

@@ -20,7 +20,7 @@ class Relay:
     def __init__(self, invocation: Invocation) -> None:
         assert invocation.provider is not None
         self._provider = invocation.provider
-        self.destinations = {address_of(source): source for source in invocation.destinations.values()}
+        self.destinations = {address_of(source): source for source in invocation.publishers.destinations.values()}
         self.sent_count = 0
         self.oldest_unsent: int | None = None
         """The earliest `due_at` of the rows that it could not send."""

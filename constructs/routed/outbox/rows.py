@@ -9,8 +9,8 @@ from routed.registry.errors import PublishError
 from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import address_of
+from routed.runtime.parcel import serials
 from routed.runtime.provider import Outgoing, TypedValue
-from routed.runtime.sends.parcel import serials
 
 VERSION = 1
 SECOND = 1_000_000

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from routed.outbox.rows import Change, Row
 from routed.registry.errors import PublishError
-from routed.runtime.sends.parcel import JoinedTransaction
+from routed.runtime.parcel import JoinedTransaction
 
 EXTRA_ROWS_OF_A_GROUP = 25
 """A group's earlier rows are sent first. For that, a sender takes up to this many extra rows of a group."""

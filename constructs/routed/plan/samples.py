@@ -8,6 +8,7 @@ from routed.registry.errors import PublishError
 from routed.registry.event_registry import EventRegistry
 from routed.runtime.aws.wiring import Wiring
 from routed.runtime.function import LoadedFunction
+from routed.runtime.invocation import Invocation
 from routed.runtime.timing import Deadline
 from routed.runtime.wire import wire_class
 
@@ -34,7 +35,7 @@ def sample_problem(
     wire = wire_class(router.source)(router, None)
     try:
         record = wire.record_of(raw) if body is None else wire.sample_record(body, key)
-        wire.run_call([record], function.invocation(router.source, None, Deadline(), None))
+        wire.run_call([record], Invocation(router.source, None, Deadline(), None, function.publishers, router))
     except (Reject, PublishError) as rejected:
         return str(rejected)
     except Exception:  # A validator may need something that only the deployed function has.

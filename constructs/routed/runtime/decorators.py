@@ -13,13 +13,23 @@ LambdaHandler = Callable[[Any, Any], Any]
 class DecoratedCall:
     """One call through the decorators. It remembers what the inner handler did, which a decorator can hide."""
 
-    def __init__(self, inner: LambdaHandler, context: Any) -> None:
+    def __init__(self, decorators: "Decorators", inner: LambdaHandler, context: Any) -> None:
+        self._decorators = decorators
         self._inner = inner
         self.context = context
         self.has_run = False
         self.is_running = False
         self.response: Any = None
         self.error: BaseException | None = None
+
+    def run(self, event: Any) -> Any:
+        """Return what the decorators return. An error of the inner handler is raised even if they swallow it."""
+        answer = self._decorators.call_outermost(self, event)
+        if self.is_running:
+            raise DispatchError("a decorator given to wrap returned while the handler was still running on a thread")
+        if self.error is not None:
+            raise self.error
+        return answer
 
     def run_inner(self, event: Any, context: Any) -> Any:
         """If a decorator calls this more than once, only the last call's response or error is kept."""
@@ -47,20 +57,17 @@ class Decorators:
         for decorator in reversed(decorators):
             self._outermost = decorator(self._outermost)
 
-    def run(self, call: DecoratedCall, event: Any) -> Any:
-        """Return what the decorators return. An error of the inner handler is raised even if they swallow it."""
+    def new_call(self, inner: LambdaHandler, context: Any) -> DecoratedCall:
+        return DecoratedCall(self, inner, context)
+
+    def call_outermost(self, call: DecoratedCall, event: Any) -> Any:
         token = _current_call.set(call)
         self._calls.append(call)
         try:
-            answer = self._outermost(event, call.context)
+            return self._outermost(event, call.context)
         finally:
             self._calls.remove(call)
             _current_call.reset(token)
-        if call.is_running:
-            raise DispatchError("a decorator given to wrap returned while the handler was still running on a thread")
-        if call.error is not None:
-            raise call.error
-        return answer
 
     def _handler(self) -> LambdaHandler:
         def handler(event: Any, context: Any) -> Any:

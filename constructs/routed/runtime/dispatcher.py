@@ -9,8 +9,9 @@ from routed.registry.outbox import OUTBOX_CALLS, OUTBOX_FIELD
 from routed.registry.source import CALLERS_ALIAS
 from routed.runtime.aws.client import Aws, AwsProvider
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.decorators import DecoratedCall
 from routed.runtime.function import LoadedFunction
+from routed.runtime.invocation import Invocation, OutboxHooks
+from routed.runtime.logs import install_log_context
 from routed.runtime.timing import Deadline, Pacer
 from routed.runtime.wire import Match, Wire, wire_class
 
@@ -38,8 +39,9 @@ class Dispatcher:
         self._wire_by_sender: dict[str, Wire] = {}
 
     def __call__(self, event: Any, context: Any = None) -> Any:
-        if self.function.later_sends is not None and self._is_for_outbox(event, context):
-            return self._answer_for_outbox(event[OUTBOX_FIELD], context)
+        install_log_context()  # The user's code may have added a log handler since the last invocation.
+        if (outbox := self.function.publishers.outbox) and _is_for_outbox(event, context):
+            return self._answer_for_outbox(outbox, event[OUTBOX_FIELD], context)
         origin, sender = _origin_of(event)
         try:
             wire = self._find_wire(event, context, origin, sender)
@@ -49,20 +51,16 @@ class Dispatcher:
                 raise
         else:
             return self._answer(wire, event, origin, context, is_decorated=False)
-        call = DecoratedCall(self._answer_inside_decorators, context)
-        answer = self.function.decorators.run(call, event)
+        call = self.function.decorators.new_call(self._answer_inside_decorators, context)
+        answer = call.run(event)
         return call.response if call.has_run else answer
 
-    def _is_for_outbox(self, event: Any, context: Any) -> bool:
-        is_request = isinstance(event, dict) and event.keys() == {OUTBOX_FIELD}
-        return is_request and self.function.outbox is not None and not _came_through_callers_alias(context)
-
-    def _answer_for_outbox(self, request: Any, context: Any) -> Any:
+    def _answer_for_outbox(self, outbox: OutboxHooks, request: Any, context: Any) -> Any:
         """Answer the sweep's schedule, or `routed outbox`. These are no messages, so decorators do not see them."""
         deadline = Deadline.of(context)
-        provider = AwsProvider(self._aws, self._wiring or Wiring(), context, deadline)
-        with self.function.invocation(OUTBOX_CALLS, context, deadline, provider) as invocation:
-            answer = self.function.outbox.answer(request, invocation)
+        provider = AwsProvider(self._aws, self._wiring or Wiring(), deadline)
+        with Invocation(OUTBOX_CALLS, context, deadline, provider, self.function.publishers) as invocation:
+            answer = outbox.answer(request, invocation)
             self._aws.write_metrics(invocation)
             return answer
 
@@ -73,22 +71,27 @@ class Dispatcher:
 
     def _answer(self, wire: Wire, event: Any, origin: str | None, context: Any, *, is_decorated: bool) -> Any:
         deadline = Deadline.of(context)
-        provider = None if self._wiring is None else AwsProvider(self._aws, self._wiring, context, deadline)
-        invocation = self.function.invocation(wire.source, context, deadline, provider)
-        invocation.can_fail_single_records = self._reports_failures
-        if getattr(invocation.source, "rate", None):
-            invocation.pacer = self._pacer_for(invocation.source)
-        if is_decorated:
-            invocation.decorators = None
-        try:
-            with invocation:
-                self._aws.watch(invocation)
+        provider = None if self._wiring is None else AwsProvider(self._aws, self._wiring, deadline)
+        invocation = Invocation(
+            wire.source,
+            context,
+            deadline,
+            provider,
+            self.function.publishers,
+            reader=wire.router,
+            decorators=None if is_decorated else self.function.decorators,
+            pacer=self._pacer_for(wire.source) if getattr(wire.source, "rate", None) else None,
+            can_fail_single_records=self._reports_failures,
+        )
+        with invocation:
+            self._aws.watch(invocation)
+            try:
                 if origin is not None and origin == wire.origin:
                     return wire.answer_batch(event, invocation, provider)
                 return wire.answer_call(event, invocation)
-        finally:
-            if provider and (invocation.failures or invocation.timings):
-                self._aws.write_metrics(invocation)
+            finally:
+                if provider and (invocation.failures or invocation.timings):
+                    self._aws.write_metrics(invocation)
 
     def _pacer_for(self, source: Any) -> Pacer:
         if source.rate_per_invocation is None:  # Without the construct, no synth has checked it.
@@ -119,6 +122,10 @@ class Dispatcher:
         if sender and (origin or best == Match.CERTAIN):
             self._wire_by_sender[sender] = found[0]
         return found[0]
+
+
+def _is_for_outbox(event: Any, context: Any) -> bool:
+    return isinstance(event, dict) and event.keys() == {OUTBOX_FIELD} and not _came_through_callers_alias(context)
 
 
 def _came_through_callers_alias(context: Any) -> bool:

@@ -26,8 +26,7 @@ class Result:
         self.value = value
         self.error = error
 
-    def result(self) -> Any:
-        """Return what the work returned, or raise what it raised."""
+    def value_or_raise(self) -> Any:
         if self.error is not None:
             raise self.error
         return self.value

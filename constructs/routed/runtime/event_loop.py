@@ -24,20 +24,20 @@ _tasks: set[asyncio.Task[None]] = set()
 
 def start_task(work: Work, on_done: Callable[[Result], object], context: Context | None = None) -> None:
     """On the loop's thread: run `work` as a new task, and call `on_done` when the task has ended."""
-    outcome = Result(error=RuntimeError("the handler was cancelled"))
+    result = Result(error=RuntimeError("the handler was cancelled"))
 
     async def run() -> None:
-        nonlocal outcome
+        nonlocal result
         try:
-            outcome = Result(await work)
+            result = Result(await work)
         except asyncio.CancelledError:
             pass
         except BaseException as error:  # Even SystemExit, which would otherwise stop the loop.
-            outcome = Result(error=error)
+            result = Result(error=error)
 
     def finish(task: asyncio.Task[None]) -> None:
         _tasks.remove(task)
-        on_done(outcome)
+        on_done(result)
 
     task = loop.create_task(run(), context=context)
     _tasks.add(task)

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -16,10 +16,12 @@ from routed.runtime.body.payloads import explain
 from routed.runtime.errors import MASK, MAX_REASON, chain_of, first_line, is_literal, text_of_error, trace_of
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import log
-from routed.runtime.masking import Masker
 from routed.runtime.message import Message
 from routed.runtime.provider import Failure
 from routed.runtime.record import Record
+
+if TYPE_CHECKING:
+    from routed.runtime.masking import Masker
 
 _MAX_LENGTH = 200
 _LIBRARY_FILE = r"^<|^/opt/python/|^/var/runtime/|/(site|dist)-packages/|/lib/python3[.\d]*/|/Lib/"
@@ -54,7 +56,9 @@ class Redactor:
         return self._masker.masked_first_line(text, is_literal=is_literal(error), keep=_aws_codes(error))
 
     @cached_property
-    def _masker(self) -> Masker:
+    def _masker(self) -> "Masker":
+        from routed.runtime.masking import Masker
+
         messages = self._messages = list(self._messages)
         wholes = dict.fromkeys(message.whole or message for message in messages)
         sent = [(whole.sent_value or whole.body, list(whole.attributes.values())) for whole in wholes]

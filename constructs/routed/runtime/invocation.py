@@ -1,29 +1,57 @@
-"""The state of one invocation, and how log lines and publishers find it."""
+"""One invocation, with its lanes and its services, and how log lines and publishers find it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from routed.registry.publisher import Publisher
+from routed.registry.outbox import When
+from routed.registry.publisher import Publisher, SendOptions
 from routed.registry.source import Source
-from routed.runtime.claims import OpenClaims
-from routed.runtime.decorators import Decorators
+from routed.runtime.errors import FATAL
+from routed.runtime.ledger import Entry, Ledger
 from routed.runtime.message import Message
-from routed.runtime.provider import Failure, Provider
+from routed.runtime.provider import Failure, Outgoing, Provider
 from routed.runtime.record import Record, flow_from
-from routed.runtime.scope import Scope, SharedScope
+from routed.runtime.steps import Steps
 from routed.runtime.timing import Deadline, Pacer
 
+if TYPE_CHECKING:
+    from routed.runtime.decorators import Decorators
+    from routed.runtime.parcel import NotSent, Parcel
 
-class EarlySettlement(Protocol):
-    """What another thread can ask for while an invocation's records are running."""
+_NO_RECORDS = Ledger(())
 
-    def time_out(self, lanes: "Sequence[Lane]") -> None:
-        """Settle all that can be settled, because Lambda is about to stop the handlers that run on these lanes."""
 
-    def release_early(self) -> None:
-        """Let go of the records that are not running, so that they do not wait for a slow handler in a worker."""
+class OutboxHooks(Protocol):
+    """What the runtime needs of an outbox. The package `routed.outbox` has the rest."""
+
+    def joining(self, services: list[Any]) -> list[Any]:
+        """Return a handler's services. If it uses the outbox's service, the outbox joins that one's transaction."""
+
+    def rows_for(self, invocation: "Invocation", messages: Sequence[Outgoing], options: SendOptions) -> list[Any]: ...
+
+    def cancellation(self, destination: Source, name: str) -> Any: ...
+
+    def deliver(self, invocation: "Invocation", parcels: "Sequence[Parcel]") -> "dict[Parcel, NotSent]":
+        """See that the parcels' rows are committed, and try to send them. Return the parcels that are not committed."""
+
+    def answer(self, request: dict[str, Any], invocation: "Invocation") -> Any:
+        """Run the sweep, or a request of `routed outbox`."""
+
+
+class Publishers(NamedTuple):
+    """A function's publishers."""
+
+    destinations: Mapping[Publisher[Any], Source]
+    """Each has its destination, with the options of the deployed stage."""
+    when: Mapping[Publisher[Any], When]
+    outbox: OutboxHooks | None
+
+    @property
+    def need_parcels(self) -> bool:
+        """Whether a handler's messages may have to wait until it has returned."""
+        return self.outbox is not None or "success" in self.when.values()
 
 
 class Reader(Protocol):
@@ -33,53 +61,48 @@ class Reader(Protocol):
 class Invocation:
     """One batch of records, or one direct call, on one source. A `with` block marks it as running."""
 
-    can_fail_single_records = True
-    """Whether the host can retry some records and acknowledge others. If it cannot, the first failure ends the run."""
-    is_alone = True
-    """Whether no other invocation runs in the process at the same time."""
-    settlement: EarlySettlement | None = None
-    open_claims: OpenClaims | None = None
-    """The idempotency keys that wait for `wrap` decorators to return, or for messages to be sent."""
-    later_sends: Any = None
-    """The function's `LaterSends`, if not all its publishers send at once."""
-    courier: Any = None
-    """With `later_sends`: the `Courier` of the records that are running."""
-    pacer: Pacer | None = None
-    """Only a source with a `rate` has one."""
-    outbox_store: Any = None
-    """Its `Store`, once it has used the outbox."""
-    reader: Reader | None = None
-    """The router of its source."""
-    dead_letter_count = 0
-    outbox_overdue: float | None = None
-    """After a sweep that worked: the seconds by which the outbox's oldest row is overdue."""
-
     def __init__(
         self,
         source: Source,
         context: Any,
         deadline: Deadline,
         provider: Provider | None,
-        destinations: Mapping[Publisher[Any], Source],
-        decorators: Decorators | None,
+        publishers: Publishers,
+        reader: Reader | None = None,
+        decorators: "Decorators | None" = None,
+        pacer: Pacer | None = None,
+        can_fail_single_records: bool = True,
+        is_alone: bool = True,
     ) -> None:
         self.source = source
         self.context = context
-        """What handlers get as their `context`."""
+        """What handlers get as their `context`. A decorator may pass on another."""
         self.deadline = deadline
         self.provider = provider
-        self.destinations = destinations
-        """The function's publishers. Each has its destination, with the options of the deployed stage."""
+        self.publishers = publishers
+        self._reader = reader
         self.decorators = decorators
-        self.scope = Scope()
-        """The services with the scope "invocation", except the shared services, which belong to a lane."""
+        self.pacer = pacer
+        """Only a source with a `rate` has one."""
+        self.can_fail_single_records = can_fail_single_records
+        """Whether the host can retry some records and acknowledge others."""
+        self.is_alone = is_alone
+        """Whether no other invocation runs in the process at the same time."""
+
+        self.ledger = _NO_RECORDS
         self.lanes = [Lane(self)]
         """The first lane is that of the calling thread."""
-        self.failures: list[Failure] = []
+        self.scope = Scope()
+        """The services with the scope "invocation", except the shared services, which belong to a lane."""
         self.responses: list[tuple[Message, Any]] = []
         """On a source that responds: each handled message, with the response to it."""
+
+        # The metrics are made from these.
+        self.failures: list[Failure] = []
         self.timings: dict[str | None, list[float]] = {}
         """If metrics are on: the milliseconds of each call, by the route's key."""
+        self.outbox_overdue: float | None = None
+        """After a sweep that worked: the seconds by which the outbox's oldest row is overdue."""
 
     @property
     def request_id(self) -> str:
@@ -87,9 +110,9 @@ class Invocation:
 
     def flow_of(self, record: Record) -> str:
         """Return the flow of a record whose message is not at hand."""
-        if self.reader is not None:
+        if self._reader is not None:
             with suppress(Exception):
-                return self.reader.read(record.replacement or record).flow
+                return self._reader.read(record.replacement or record).flow
         return flow_from(record.id + record.id_suffix)
 
     def __enter__(self) -> Self:
@@ -100,8 +123,9 @@ class Invocation:
     def __exit__(self, *error: object) -> None:
         running.remove(self)
         current_lane.reset(self._token)
-        self.courier = self.outbox_store = None
-        self.lanes = []  # They point back here. Without that cycle, a large event is freed at once.
+        # These point back here. Without those cycles, a large event is freed at once.
+        self.ledger, self.lanes = _NO_RECORDS, []
+        self.scope.instances.clear()
 
 
 class Lane:
@@ -109,14 +133,21 @@ class Lane:
 
     def __init__(self, invocation: Invocation) -> None:
         self.invocation = invocation
-        self.records: Sequence[Record] = ()
+        self.entries: Sequence[Entry] = ()
         """The records that the running work is for. They are the ones that fail if it times out."""
         self.message: Message | None = None
         """The message that is being validated or handled."""
         self.handler_name: str | None = None
         """The handler that is running, if one is."""
         self.shared_scopes: list[SharedScope] = []
-        """The transactions whose users are not reported yet. All but the last have been rolled back."""
+        """The transactions that are still gates. All but the last have been rolled back."""
+        self.open_parcels: list[Parcel] = []
+        """The parcels of the handler and the middleware that are running."""
+        self.parcels: list[Parcel] = []
+        """The parcels that are ready to be sent."""
+        self.messages_waiting = 0
+        self.last_sent_after = 0.0
+        """The seconds that the invocation had spent when this lane's parcels were last sent."""
         self._has_started = False
         self._ms_left_at_start = invocation.deadline.total_ms
         self._is_out_of_time = False
@@ -129,10 +160,14 @@ class Lane:
         index: int | None = message.payload.index_in_block()
         return message if index is None else message.items[index]
 
-    def current_shared_scope(self) -> SharedScope:
+    def current_shared_scope(self) -> "SharedScope":
         if not self.shared_scopes or self.shared_scopes[-1].error is not None:
             self.shared_scopes.append(SharedScope())
         return self.shared_scopes[-1]
+
+    def add_parcel(self, parcel: "Parcel") -> None:
+        self.parcels.append(parcel)
+        self.messages_waiting += parcel.size
 
     def may_start(self, reserve_ms: int = 0, messages: int = 1) -> bool:
         """Return whether there is time for another attempt, and if so, start to time it.
@@ -141,42 +176,87 @@ class Lane:
         `reserve_ms` more. With a rate, it also needs time for the turns of its `messages`. After one refusal all are
         refused, so that no record overtakes one that was skipped.
         """
-        deadline = self.invocation.deadline
-        ms_left = self.time_last_attempt()
-        is_too_late = ms_left <= deadline.slowest_ms + deadline.margin_ms + reserve_ms
-        if (pacer := self.invocation.pacer) and not pacer.has_time_for(messages, deadline):
-            is_too_late = True
-        if self._has_started and (is_too_late or deadline.is_stopped):
-            self._is_out_of_time = True
-        self._has_started = True
-        self._ms_left_at_start = ms_left
+        deadline, pacer = self.invocation.deadline, self.invocation.pacer
+        ms_left = deadline.milliseconds_left()
+        if self._has_started:
+            if self._ms_left_at_start - ms_left > deadline.slowest_ms:
+                deadline.slowest_ms = self._ms_left_at_start - ms_left
+            is_too_late = ms_left <= deadline.slowest_ms + deadline.margin_ms + reserve_ms
+            if is_too_late or deadline.is_stopped or (pacer and not pacer.has_time_for(messages, deadline)):
+                self._is_out_of_time = True
+        self._has_started, self._ms_left_at_start = True, ms_left
         return not self._is_out_of_time
 
-    def time_last_attempt(self) -> int:
-        """Tell the deadline if the attempt that has just ended was the slowest. Return the milliseconds left."""
+    def time_last_attempt(self) -> None:
+        """Tell the deadline if the attempt that has just ended was the slowest."""
         deadline = self.invocation.deadline
-        ms_left = deadline.milliseconds_left()
-        if self._has_started and self._ms_left_at_start - ms_left > deadline.slowest_ms:
-            deadline.slowest_ms = self._ms_left_at_start - ms_left
-        return ms_left
+        if self._has_started:
+            deadline.slowest_ms = max(deadline.slowest_ms, self._ms_left_at_start - deadline.milliseconds_left())
 
-    def wait_for_turn(self, pacer: Pacer, turn: float, *, is_first_call: bool) -> None:
-        """The wait before an attempt's first call is not a part of the attempt's time."""
-        pacer.wait_until(turn)
-        if is_first_call:
-            self._ms_left_at_start = self.invocation.deadline.milliseconds_left()
-
-    def restart_timing(self) -> None:
-        """Let the next attempt start with no check of the time, unless one has been refused already.
-
-        The time since the last attempt began is then not taken for that attempt's length.
-        """
-        self._has_started = False
+    def start_timing_now(self) -> None:
+        """The time until now is not a part of the attempt's length, as when the lane has waited."""
         self._ms_left_at_start = self.invocation.deadline.milliseconds_left()
+
+    def start_as_first(self) -> None:
+        """Let the next attempt start with no check of the time, unless one has been refused already."""
+        self._has_started = False
+        self.start_timing_now()
 
     def started_early(self) -> bool:
         """Return whether the running attempt had most of the time-out. Only then is a time-out its own failure."""
         return self._ms_left_at_start >= 0.8 * self.invocation.deadline.total_ms
+
+
+class Instance(NamedTuple):
+    """A service that has been made."""
+
+    value: Any
+    variables: Mapping[ContextVar[Any], Any]
+    """The context variables that its factory set, and that a handler which takes the service must see."""
+
+
+class Scope:
+    """Holds the services of one lifetime: a process, an invocation or a message."""
+
+    def __init__(self) -> None:
+        self.instances: dict[object, Instance] = {}
+        self.finalizers: list[Callable[[BaseException | None], Steps[Any]]] = []
+        """Each runs the code after a generator's `yield`. If it is given an error, it throws that in there."""
+
+    def close(self, error: BaseException | None) -> Steps[BaseException | None]:
+        """End the services in the reverse order of their making. Return the error that remains, if any.
+
+        `error` is thrown into each generator. A generator can raise another error in its place, but cannot swallow it.
+        """
+        self.instances.clear()
+        while self.finalizers:
+            finalize = self.finalizers.pop()
+            try:
+                yield from finalize(error)
+            except FATAL:
+                raise
+            except BaseException as raised:
+                error = raised
+        return error
+
+
+class SharedScope(Scope):
+    """The shared services of one transaction. It is a gate of its users."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.users: list[Entry] = []
+        """The records whose handlers have used these services, and have returned."""
+        self.parcels: list[Parcel] = []
+        """What those handlers have published. It may be sent only after the commit."""
+        self.error: BaseException | None = None
+        """The error that rolled it back, or with which its commit failed."""
+
+    def close(self, error: BaseException | None) -> Steps[BaseException | None]:
+        if self.finalizers:  # Otherwise it has closed already, or nothing was opened.
+            self.error = error
+            self.error = error = yield from super().close(error)
+        return error
 
 
 current_lane: ContextVar[Lane | None] = ContextVar("routed_lane", default=None)

@@ -80,12 +80,13 @@ def metric_lines(invocation: Invocation) -> Iterator[str]:
     source = {"FunctionName": str(function), "Source": invocation.source.name}
     if invocation.failures:
         counts = {FAILURES: len(invocation.failures)}
-        if invocation.dead_letter_count:
-            counts[DEAD_LETTERS] = invocation.dead_letter_count
+        if invocation.ledger.dead_letter_count:
+            counts[DEAD_LETTERS] = invocation.ledger.dead_letter_count
         yield metric_line("ERROR", source, [["FunctionName"], list(source)], counts)
     if invocation.outbox_overdue is not None:
-        # At this level, the line gets past any application log level.
-        yield metric_line("ERROR", source, [["FunctionName"]], {OUTBOX_OVERDUE: round(invocation.outbox_overdue)})
+        yield metric_line(
+            _lowest_kept_level(), source, [["FunctionName"]], {OUTBOX_OVERDUE: round(invocation.outbox_overdue)}
+        )
     for key, timings in invocation.timings.items():
         route = source | {"Key": key_dimension(key)}
         for start in range(0, len(timings), _MAX_VALUES):
@@ -93,6 +94,12 @@ def metric_lines(invocation: Invocation) -> Iterator[str]:
             yield metric_line(
                 "INFO", route, [list(route)], {COUNT: len(batch), DURATION: [round(ms, 3) for ms in batch]}
             )
+
+
+def _lowest_kept_level() -> str:
+    """Lambda drops the lines below the function's application log level. An alarm misses this one if it is dropped."""
+    level = os.environ.get("AWS_LAMBDA_LOG_LEVEL")
+    return level if level in ("WARN", "ERROR", "FATAL") else "INFO"
 
 
 def key_dimension(key: str | None) -> str:

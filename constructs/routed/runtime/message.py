@@ -5,6 +5,7 @@ from copy import copy
 from datetime import UTC, datetime
 from typing import Any, Self
 
+from routed.registry.batch import Batch
 from routed.registry.delivery import Delivery
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
@@ -15,16 +16,18 @@ from routed.runtime.record import TRACEPARENT, Record, flow_from, trace_id_of, t
 class Message:
     """What a router reads from a record.
 
-    Most records hold one message. A record whose body is an array holds one for each element, and these are the
-    `parts` of the whole message. A kind of source can override the properties, which are read only when asked for.
+    Most records hold one message. A record whose body is an array holds one for each element, and each knows the
+    `whole` message. A kind of source can override the properties, which are read only when asked for.
     """
 
     whole: Self | None = None
-    """The message of which this one is a part."""
+    """The message of which this one is an element."""
     index = 0
-    """Its place among the parts."""
-    part_count = 1
-    """On a source with a rate: how many parts it has."""
+    """Its place among the elements."""
+    element_count = 1
+    """On a source with a rate: how many elements it has."""
+    text_length = 0
+    """The length of its body, once that is decompressed."""
     services: dict[Any, Any]
     """The services that its handler takes, by type. They are set just before the handler runs."""
     items: Sequence["Message"] = ()
@@ -45,17 +48,18 @@ class Message:
         self.payload: Any = None
         """The validated value that the handler gets."""
 
-    def part(self, index: int, body: Any, key: Hashable) -> Self:
-        part = type(self)(self.source, self.record, body, key)
-        part.whole = self
-        part.index = index
-        return part
+    def element(self, index: int, body: Any, key: Hashable) -> Self:
+        element = type(self)(self.source, self.record, body, key)
+        element.whole = self
+        element.index = index
+        return element
 
     @staticmethod
-    def for_batch(items: Sequence["Message"], batch: Any) -> "Message":
-        """Return a copy of the first item, with the whole batch as its payload. Middleware and log lines see this."""
+    def for_batch(items: Sequence["Message"]) -> "Message":
+        """Return a copy of the first item, with a `Batch` of all as its payload. Middleware and log lines see this."""
         message = copy(items[0])
-        message.payload, message.items, message._traceparent = batch, items, None
+        message.payload = Batch([item.payload for item in items], _Deliveries(items))
+        message.items, message._traceparent = items, None
         return message
 
     @property
@@ -174,3 +178,18 @@ class LazyDelivery(Delivery):
 
     def _fields(self) -> tuple[Any, ...]:
         return self.id, self.key, self.source, self.attempt, self.attributes
+
+
+class _Deliveries(Sequence[Delivery]):
+    """The deliveries of a batch. Each is made only when it is asked for."""
+
+    def __init__(self, items: Sequence[Message]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [LazyDelivery.of(item) for item in self._items[index]]
+        return LazyDelivery.of(self._items[index])

@@ -1,17 +1,28 @@
-"""What one sandbox remembers about records that did not succeed at once.
+"""What is remembered about the records that did not succeed at once.
 
 A broker counts deliveries, not failures, and a process that dies reports nothing. Notes fill both gaps as far as they
-can. The next delivery may reach another sandbox, so ordered sources also share their notes (see `shared_notes`). No
-record's safety depends on them, and they hold no payload values.
+can. No record's safety depends on them, and they hold no payload values.
+
+Each sandbox has its own notes. The next delivery may reach another sandbox, so ordered sources also share theirs
+through a store. There, a *notebook* holds the notes of records that are delivered together.
 """
 
 import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 _MAX_NOTES = 10_000
+_FILE_BYTES = 512
 _LIFETIME_SECONDS = 2 * 3600
+T = TypeVar("T")
+_FORMAT_VERSION = 1
+_SKIP_STORE_SECONDS = 60
+"""After a call has timed out, the store is left alone for this long. Otherwise every invocation would wait for it."""
 
 
 class Note(NamedTuple):
@@ -116,12 +127,99 @@ class Notes:
             self._expire_at = max(self._expire_at, file.stat().st_mtime + _LIFETIME_SECONDS)
 
     def _save(self, record_id: str, note: Note) -> None:
-        """Write a note under another name first, so that a process that ends meanwhile leaves the old note whole."""
+        """One small write replaces the whole note, so a process that ends meanwhile leaves the old one or the new.
+
+        Renaming or shortening the file would make the file system wait for the disk. So all notes have one length.
+        """
         if self._folder is None:
             return
-        file = self._folder / record_id.encode().hex()
-        draft = file.with_suffix(".new")
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(note))
-            draft.replace(file)
+            file = os.open(self._folder / record_id.encode().hex(), os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(file, json.dumps(note).ljust(_FILE_BYTES).encode())
+            finally:
+                os.close(file)
+
+
+class NoteStore(Protocol):
+    """Holds notebooks for all sandboxes. Any call may raise."""
+
+    def read(self, notebook: str) -> str | None: ...
+
+    def write(self, notebook: str, text: str) -> None: ...
+
+    def delete(self, notebook: str) -> None: ...
+
+
+class SharedNotes:
+    """The notebooks that one invocation has read. Only one invocation has a notebook's records at a time.
+
+    If the store cannot be reached, the sandbox goes by its own notes. Those never tell of more failures than there
+    were, nor of earlier ones, so a record then waits longer and is not dead-lettered early.
+    """
+
+    def __init__(self, notes: Notes, store: NoteStore | None, now: Callable[[], float]) -> None:
+        self._notes = notes
+        self._store = store
+        self._now = now
+        self._stored: dict[str, dict[str, Any]] = {}
+        """What the store holds for each notebook, as far as this invocation knows."""
+        self._lock = threading.Lock()
+
+    def load(self, notebook: str) -> bool:
+        """Copy a notebook's notes over the sandbox's own, unless that is done. Return whether it could be read."""
+        with self._lock:
+            if notebook not in self._stored and (store := self._store):
+                with suppress(ConnectionError):
+                    self._stored[notebook] = _notes_in(self._call(store.read, notebook))
+                    for note_id, fields in self._stored[notebook].items():
+                        self._notes.replace(note_id, Note(**fields), self._now())
+            return notebook in self._stored
+
+    def start_notebook(self, notebook: str) -> None:
+        """Allow saving a notebook without reading it, because no invocation can have written it yet."""
+        self._stored.setdefault(notebook, {})
+
+    def save(self, notebook: str, note_ids: Iterable[str]) -> None:
+        """Make a notebook hold the sandbox's notes for these ids, and delete it if there are none.
+
+        One that could not be read is left alone. It may know of an earlier failure than this sandbox does.
+        """
+        with self._lock:
+            store = self._store
+            if store is None or notebook not in self._stored:
+                return
+            notes = {note_id: self._notes.get(note_id) for note_id in note_ids}
+            wanted = {note_id: note._asdict() for note_id, note in notes.items() if note.tells_of_trouble}
+            if wanted == self._stored[notebook]:
+                return
+            with suppress(ConnectionError):
+                if wanted:
+                    self._call(store.write, notebook, json.dumps({"version": _FORMAT_VERSION, "notes": wanted}))
+                else:
+                    self._call(store.delete, notebook)
+                self._stored[notebook] = wanted
+
+    def _call(self, method: Callable[..., T], *arguments: str) -> T:
+        """Raise ConnectionError if the call fails for any reason."""
+        if self._now() < self._notes.skip_store_until:
+            raise ConnectionError
+        try:
+            return method(*arguments)
+        except Exception as error:
+            if isinstance(error, TimeoutError):
+                self._notes.skip_store_until = self._now() + _SKIP_STORE_SECONDS
+            logging.getLogger("routed").warning(
+                "The notes on failed messages cannot be reached (%s), so they may wait longer.", type(error).__name__
+            )
+            raise ConnectionError from None
+
+
+def _notes_in(text: str | None) -> dict[str, Any]:
+    """A notebook that is missing or damaged holds no notes. Fields that a later version has added are left out."""
+    try:
+        notes = json.loads(text or "")["notes"]
+        return {note_id: {name: note[name] for name in Note._fields if name in note} for note_id, note in notes.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}

@@ -1,7 +1,7 @@
 """What the runtime needs from a broker: an inbox for what comes in, and a provider for what goes out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from hashlib import blake2b
 from math import inf
@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from routed.registry.delivery import Deferred, Reject
 from routed.registry.source import Source
-from routed.runtime.claims import Claim
-from routed.runtime.notes import Notes
+from routed.runtime.notes import Notes, NoteStore
 from routed.runtime.record import Record
 
 
@@ -111,14 +110,26 @@ class Redelivery(NamedTuple):
     """If the record has not run, an inbox that is able to should not count this delivery."""
 
 
-class NoteStore(Protocol):
-    """Holds pages of notes for all sandboxes. Any call may raise."""
+class Claim(ABC):
+    """An idempotency key that this delivery holds. Other deliveries with that key wait until it is ended."""
 
-    def read(self, page: str) -> str | None: ...
+    key: str
+    is_handled = False
+    """Whether a handler has returned for this key."""
+    result: Any = None
+    """On a source that responds: the response, as JSON values."""
 
-    def write(self, page: str, text: str) -> None: ...
+    @abstractmethod
+    def complete(self) -> None:
+        """Remember the key and the result, so that later deliveries are skipped."""
 
-    def delete(self, page: str) -> None: ...
+    @abstractmethod
+    def release(self) -> None:
+        """Forget the key, so that the next delivery runs."""
+
+    @abstractmethod
+    def renew(self) -> None:
+        """Keep it from expiring."""
 
 
 class Inbox(ABC):
@@ -187,8 +198,8 @@ class Provider(Protocol):
     def send(self, destination: Source, messages: Sequence[Outgoing]) -> None:
         """Send messages that have the same destination and group. Raise PublishError unless all were accepted."""
 
-    def run_once(self, key: Any, handle: Callable[[], Any], on_handled: Callable[[Claim], None]) -> Any:
-        """Return the JSON result that is remembered for `key`. If there is none, claim the key and call `handle`.
+    def claim(self, key: str) -> Claim:
+        """Claim an idempotency key, or return the claim that has been completed for it.
 
-        When `handle` has returned, `on_handled` gets the claim, and must see that it is completed or released.
+        Raise Deferred if another delivery holds the key.
         """

@@ -24,6 +24,7 @@ from routed.runtime.body.payloads import explain
 from routed.runtime.body.writing import PayloadWriter, plain, untyped_json
 from routed.runtime.invocation import Lane, possible_lanes
 from routed.runtime.message import Message
+from routed.runtime.parcel import Parcel, current_parcel
 from routed.runtime.provider import Outgoing, Provider, TypedValue, random_id
 from routed.runtime.record import TRACEPARENT, has_room_for_trace
 
@@ -46,7 +47,7 @@ def publish(publisher: Publisher[Any], payloads: Sequence[Any], options: SendOpt
     """Send payloads now, or leave them with the running handler's parcel, as the publisher's `when` says."""
     lane, provider, when = _lane_for(publisher)
     invocation = lane.invocation
-    destination = invocation.destinations[publisher]
+    destination = invocation.publishers.destinations[publisher]
     trace = _trace_for(destination, lane.current_message())
     # The outbox applies the delay, so the message itself has none.
     message_options = options._replace(delay=None, at=None, name=None) if when == "commit" else options
@@ -63,21 +64,43 @@ def publish(publisher: Publisher[Any], payloads: Sequence[Any], options: SendOpt
         for message in messages:
             _check_for_later(message)
         provider.check(destination, messages)
-        invocation.later_sends.add(invocation, publisher, messages, options)
+        parcel, outbox = _open_parcel(lane, publisher), invocation.publishers.outbox
+        if outbox is not None and when == "commit":
+            parcel.add_changes(outbox.rows_for(invocation, messages, options))
+        else:
+            parcel.add_messages(messages)
 
 
 def cancel(publisher: Publisher[Any], name: str) -> None:
     lane, _, when = _lane_for(publisher)
-    invocation = lane.invocation
-    destination = invocation.destinations[publisher]
-    if when != "commit":
+    destination, outbox = lane.invocation.publishers.destinations[publisher], lane.invocation.publishers.outbox
+    if outbox is None or when != "commit":
         raise PublishError(f"{destination.label}: there is no timer to cancel. {_TIMERS}")
-    invocation.later_sends.cancel(invocation, publisher, destination, name)
+    _open_parcel(lane, publisher).add_changes([outbox.cancellation(destination, name)])
+
+
+def _open_parcel(lane: Lane, publisher: Publisher[Any]) -> Parcel:
+    """A thread with no copy of the context can only work for the running handler, if there is just one."""
+    parcel = current_parcel.get()
+    open_parcels = [] if parcel else [parcel for each in lane.invocation.lanes for parcel in each.open_parcels]
+    if open_parcels:
+        if getattr(lane.invocation.source, "concurrency", 1) > 1:
+            raise PublishError(
+                f"{publisher.source.label}: several handlers are running, and this thread belongs to none. "
+                "Start it with contextvars.copy_context().run."
+            )
+        parcel = open_parcels[-1]
+    if parcel is None or not parcel.is_open:
+        raise PublishError(
+            f"{publisher.where}: this publisher sends after the handler, so it works only while a handler or its "
+            'middleware runs. For other code, declare one with when="now".'
+        )
+    return parcel
 
 
 def _lane_for(publisher: Publisher[Any]) -> tuple[Lane, Provider, When]:
     """Return the lane that the calling code works for, its provider, and when the publisher's messages leave."""
-    lanes = [lane for lane in possible_lanes() if publisher in lane.invocation.destinations]
+    lanes = [lane for lane in possible_lanes() if publisher in lane.invocation.publishers.destinations]
     if len(lanes) > 1:
         raise PublishError(
             f"{publisher.source.label}: several invocations are under way, and this thread belongs to none. "
@@ -85,8 +108,7 @@ def _lane_for(publisher: Publisher[Any]) -> tuple[Lane, Provider, When]:
         )
     if not lanes or (provider := lanes[0].invocation.provider) is None:
         raise publisher.no_address()
-    later_sends = lanes[0].invocation.later_sends
-    return lanes[0], provider, later_sends.when[publisher] if later_sends else "now"
+    return lanes[0], provider, lanes[0].invocation.publishers.when[publisher]
 
 
 def _trace_for(destination: Source, handled: Message | None) -> Mapping[str, str]:

@@ -20,7 +20,7 @@ from routed.runtime.wire import SavedMessage, Wire, batch_report, detail_type, r
 
 class QueueMessage(Message):
     notification: Any = None
-    """SNS's envelope, if the record's body was one. Only the whole message has it, and its parts look there."""
+    """SNS's envelope, if the record's body was one. Only the whole message has it, and its elements look there."""
 
     @property
     def id(self) -> str:

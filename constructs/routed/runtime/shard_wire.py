@@ -21,10 +21,9 @@ class ShardWire(Wire):
     def answer_batch(self, event: Any, invocation: Invocation, provider: AwsProvider | None) -> Any:
         is_replay = REPLAY in event
         inbox = None if provider is None or is_replay else FailureBucket(provider, invocation)
-        settlement = process(self.router, self.records(event["Records"]), inbox, invocation)
-        unsettled = settlement.unsettled()
+        unsettled = process(self.router, self.records(event["Records"]), inbox, invocation).unsettled()
         report = batch_report(invocation, unsettled[:1])  # Lambda moves the checkpoint to the record that it names.
-        if is_replay and unsettled and (failure := settlement.failures.get(unsettled[0])):
+        if is_replay and unsettled and (failure := unsettled[0].failure):
             report |= {"reason": failure.reason, "cause": failure.cause, "permanent": failure.permanent}
         return report
 

@@ -1,14 +1,16 @@
 """Lets one piece of logic serve both sync and async user code.
 
 The logic is written as a generator, here called "steps". Where it needs the result of a coroutine, it yields the
-coroutine and gets its outcome back:
+coroutine and gets its result back:
 
-    value = (yield coroutine).result()
+    value = (yield coroutine).value_or_raise()
 
-One of the three functions below then runs the steps. Steps that meet only sync code never yield, and need no loop.
+One of the three `run` functions then runs the steps. Steps that meet only sync code never yield, and need no loop.
 """
 
-from collections.abc import Coroutine, Generator
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar, cast
 
 from routed.runtime.errors import Result
@@ -41,16 +43,25 @@ def run_on_loop(steps: Steps[None]) -> None:
 
     ended: SimpleQueue[Result] = SimpleQueue()
 
-    def resume(outcome: Any) -> None:
+    def resume(result: Any) -> None:
         try:
-            event_loop.start_task(steps.send(outcome), on_done=resume)
+            event_loop.start_task(steps.send(result), on_done=resume)
         except StopIteration:
             ended.put(Result())
         except BaseException as error:
             ended.put(Result(error=error))
 
     event_loop.loop.call_soon_threadsafe(resume, None)
-    ended.get().result()
+    ended.get().value_or_raise()
+
+
+def off_the_loop(function: Callable[..., None], *arguments: Any) -> Steps[None]:
+    """Call a function that may block. If the steps are running on the loop's thread, it runs on another."""
+    event_loop = sys.modules.get("routed.runtime.event_loop")
+    if threading.current_thread() is getattr(event_loop, "thread", None):
+        (yield cast(Any, event_loop).in_thread(function, *arguments)).value_or_raise()
+    else:
+        function(*arguments)
 
 
 async def run_in_this_task(steps: Steps[T]) -> T:
@@ -59,9 +70,9 @@ async def run_in_this_task(steps: Steps[T]) -> T:
         work = next(steps)
         while True:
             try:
-                outcome = Result(await work)
+                result = Result(await work)
             except BaseException as error:
-                outcome = Result(error=error)
-            work = steps.send(outcome)
+                result = Result(error=error)
+            work = steps.send(result)
     except StopIteration as end:
         return cast(T, end.value)

@@ -74,6 +74,7 @@ class Pacer:
         self._now = now
         self._pause = pause
         self._next_turn = now()
+        self._reserved = 0
         self._lock = threading.Lock()
 
     def check_array(self, length: int, deadline: Deadline) -> None:
@@ -86,22 +87,31 @@ class Pacer:
 
     def has_time_for(self, count: int, deadline: Deadline) -> bool:
         """Return whether the turns of `count` more messages would end, and their handler too, before the margin."""
-        wait = max(self._next_turn - self._now(), 0)
+        wait = max(self._next_turn - self._now(), 0) + self._reserved * self.interval
         needed = wait + max(count * self.interval, deadline.slowest_ms / 1000)
         return not deadline.is_limited or needed * 1000 < deadline.milliseconds_left() - deadline.margin_ms
 
-    def reserve(self, count: int, deadline: Deadline) -> float | None:
-        """Take `count` turns in a row, and return when the first begins. Return None if several do not fit any more."""
+    def reserve(self, count: int, deadline: Deadline) -> bool:
+        """Keep time for `count` turns, which must be taken or given back. Return False if several do not fit."""
         with self._lock:
             if count > 1 and not self.has_time_for(count, deadline):
-                return None
-            turn = max(self._next_turn, self._now())
-            self._next_turn = turn + count * self.interval
-            return turn
+                return False
+            self._reserved += count
+            return True
 
-    def wait_until(self, turn: float) -> None:
-        if (seconds := turn - self._now()) > 0:
-            self._pause(seconds)
+    def take(self, count: int) -> None:
+        """Wait for the next turn, and use `count` in a row. Turns that nobody took in their time are not made up."""
+        with self._lock:
+            now = self._now()
+            turn = max(self._next_turn, now)
+            self._next_turn = turn + count * self.interval
+            self._reserved -= count
+        if turn > now:
+            self._pause(turn - now)
+
+    def give_back(self, count: int) -> None:
+        with self._lock:
+            self._reserved -= count
 
     def finish_last_turn(self, deadline: Deadline) -> None:
         """Lambda starts the next invocation as soon as this one ends, so the last message must use up its turn too."""

@@ -8,6 +8,7 @@ from math import inf
 from time import monotonic
 
 from routed.runtime.invocation import Invocation, Lane, current_lane, running
+from routed.runtime.ledger import Overrun
 from routed.runtime.logs import log
 
 
@@ -44,15 +45,19 @@ class Watchdog:
 
 def time_out(invocation: Invocation, lanes: list[Lane]) -> None:
     """Log what the lanes are running, and settle the invocation's records while there is still time."""
-    busy = {lane: records[0] for lane in lanes if (records := lane.records)}
-    token = current_lane.set(None)
-    for lane, record in busy.items():
-        current_lane.set(lane)
-        ms_left = invocation.deadline.milliseconds_left()
-        log.error("The function is about to time out, with %d ms left, while handling message %s.", ms_left, record.id)
-    if busy and (settlement := invocation.settlement):
+    overruns, token = [], current_lane.set(None)
+    for lane in lanes:
+        entries, message = list(lane.entries), lane.message
+        if entries:
+            overruns.append(Overrun(entries, message.key if message else None, lane.started_early()))
+            current_lane.set(lane)
+            ms_left, record_id = invocation.deadline.milliseconds_left(), entries[0].record.id
+            log.error(
+                "The function is about to time out, with %d ms left, while handling message %s.", ms_left, record_id
+            )
+    if overruns:
         current_lane.set(Lane(invocation))  # What is logged from here on is not about the running message.
-        settlement.time_out(list(busy))
+        invocation.ledger.time_out(overruns)
     current_lane.reset(token)
 
 

@@ -13,16 +13,15 @@ from routed.runtime.aws.sending import Sender
 from routed.runtime.aws.wiring import Wiring, resource_name
 from routed.runtime.body.decoding import json_of_event, json_or_none
 from routed.runtime.body.keys import key_in
-from routed.runtime.claims import OpenClaims
-from routed.runtime.decorators import DecoratedCall, Decorators
 from routed.runtime.failures import raisable
 from routed.runtime.invocation import Invocation
+from routed.runtime.ledger import WAITING, Entry
 from routed.runtime.provider import Failure
 from routed.runtime.record import TRACEPARENT, CallRecord, Record, flow_from, flow_in
 from routed.runtime.route.compiled import CompiledRoute
 from routed.runtime.route.router import Router
 from routed.runtime.settle.attempt import failure_of
-from routed.runtime.settle.process import process
+from routed.runtime.settle.process import process_call
 
 
 class Match(IntEnum):
@@ -92,7 +91,7 @@ class Wire:
     def answer_call(self, event: Any, invocation: Invocation) -> Any:
         """Run an event that Lambda did not poll, and return the response. Such a call succeeds or fails as a whole."""
         if invocation.decorators is not None:
-            return self._answer_through(invocation.decorators, event, invocation)
+            return self._answer_through_decorators(event, invocation)
         return self.run_call(self.call_records(event, invocation), invocation)
 
     def call_records(self, event: Any, invocation: Invocation) -> Sequence[Record]:
@@ -102,13 +101,12 @@ class Wire:
                 record.traceparent = traceparent
         return [record]
 
-    def run_call(self, records: Sequence[Record], invocation: Invocation) -> Any:
-        invocation.can_fail_single_records = False
-        settlement = process(self.router, records, None, invocation)
-        if settlement.failures:
-            return self.answer_failure(next(iter(settlement.failures.values())))
-        if settlement.unsettled():
-            raise _out_of_time()
+    def run_call(self, records: Sequence[Record], invocation: Invocation, gate: object = None) -> Any:
+        for entry in process_call(self.router, records, invocation, gate).entries:
+            if entry.failure is not None:
+                return self.answer_failure(entry.failure)
+            if entry.state == WAITING:
+                raise _out_of_time()
         return self.answer_success(invocation)
 
     def answer_success(self, invocation: Invocation) -> Any:
@@ -125,8 +123,9 @@ class Wire:
         """Return the record for a corrected dead letter, which is given in Lambda's form."""
         return CallRecord(raw, "sample", json_of_event(raw))
 
-    def _answer_through(self, decorators: Decorators, event: Any, invocation: Invocation) -> Any:
-        """The decorators may change the response of a source that responds. They cannot turn a failure into success."""
+    def _answer_through_decorators(self, event: Any, invocation: Invocation) -> Any:
+        """They may change the response of a source that responds. They cannot turn a failure into success."""
+        assert invocation.decorators is not None
         first_record, record_count = self.call_records(event, invocation)[0], _count_records(event)
 
         def inner_handler(passed_on: Any, context: Any) -> Any:
@@ -134,22 +133,23 @@ class Wire:
                 raise DispatchError("a decorator given to wrap took records out of the event, which would be lost")
             invocation.context = context
             invocation.responses.clear()
-            claims.release()  # A decorator that calls again may have undone the earlier call's work.
-            invocation.lanes[0].restart_timing()
-            return self.run_call(self.call_records(passed_on, invocation), invocation)
+            # A decorator that calls again may have undone the earlier call's work.
+            invocation.ledger.release_claims(*invocation.ledger.entries)
+            invocation.lanes[0].start_as_first()
+            return self.run_call(self.call_records(passed_on, invocation), invocation, gate=call)
 
-        call = DecoratedCall(inner_handler, invocation.context)
-        claims = invocation.open_claims = OpenClaims()
+        call = invocation.decorators.new_call(inner_handler, invocation.context)
         try:
-            with claims.ended_with_block():
-                answer = decorators.run(call, event)
+            answer = call.run(event)
             if not call.has_run:
                 raise DispatchError("a decorator given to wrap returned without the handler having run")
         except Exception as error:
+            invocation.ledger.release_claims(*invocation.ledger.entries)
             if error is call.error and invocation.failures:  # It is the handler's, and has been logged.
                 raise
             failure = failure_of(self.router, invocation.lanes[0], first_record, error)
         else:
+            invocation.ledger.pass_gate(invocation.ledger.entries, call)
             return answer if self.source.responds and answer is not None else call.response
         return self.answer_failure(failure)
 
@@ -190,11 +190,11 @@ def wire_class(source: Source | type[Source]) -> type[Wire]:
     return found
 
 
-def batch_report(invocation: Invocation, unsettled: Sequence[Record]) -> dict[str, Any]:
+def batch_report(invocation: Invocation, unsettled: Sequence[Entry]) -> dict[str, Any]:
     """Return the response that has these records delivered again. If the mapping reads no report, raise instead."""
     if unsettled and not invocation.can_fail_single_records:
         raise raisable(invocation.failures[0]) if invocation.failures else _out_of_time()
-    return {"batchItemFailures": [{"itemIdentifier": record.id} for record in unsettled]}
+    return {"batchItemFailures": [{"itemIdentifier": entry.record.id} for entry in unsettled]}
 
 
 def records_in(text: str, origin: str, field: str) -> list[Any]:

@@ -29,7 +29,7 @@ class Context:
         if not self._spent:
             return 0
         lane = self._lane()
-        return self._spent_by(lane) if lane and lane.records else self.duration()
+        return self._spent_by(lane) if lane and lane.entries else self.duration()
 
     def duration(self) -> float:
         return max(self._spent.values(), default=0)
@@ -38,7 +38,7 @@ class Context:
         """Add to the lane's time. Act as the watchdog at the deadline's margin, and end the process at the timeout."""
         lane = self._lane()
         end = self.elapsed() + seconds
-        if lane and lane.records and lane not in self._overran:
+        if lane and lane.entries and lane not in self._overran:
             margin_at = self._timeout - lane.invocation.deadline.margin_ms / 1000
             if end > margin_at:
                 self._overran.add(lane)

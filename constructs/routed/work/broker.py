@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from routed.registry.errors import RoutedError, quoted
 from routed.registry.event_registry import EventRegistry
@@ -73,7 +73,7 @@ class Broker(Protocol):
     def open(self, registries: Sequence[EventRegistry], only: Collection[str]) -> Mapping[str, Feed]:
         """Return a feed for each source, or `only` for those named. Raise WorkError for whatever cannot be served."""
 
-    def provider(self, context: Any, deadline: Deadline) -> Provider: ...
+    def provider(self, deadline: Deadline) -> Provider: ...
 
     def close(self) -> None: ...
 

@@ -61,9 +61,9 @@ class Host:
         """Serve until `stop` is called and all that has started is settled. Return whether everything ended well."""
         all_settled = threading.Event()
         helpers = [self._start(self._renew_leases, leases, all_settled) for leases in self._leases.values()]
-        helpers.append(self._start(self._watch_slow_jobs, all_settled))
+        helpers += [self._start(self._watch_slow_jobs, all_settled), self._start(self._renew_claims, all_settled)]
         pollers = [self._start(self._poll, leases) for leases in self._leases.values()]
-        if self._runner.function.outbox:
+        if self._runner.function.publishers.outbox:
             pollers.append(self._start(self._offer_sweeps))
         runners = [self._start(self._run_jobs) for _ in range(self._concurrency)]
         log.info("Serving %s.", ", ".join(self._leases))
@@ -102,6 +102,13 @@ class Host:
         while not all_settled.wait(self._settings.lease / 3):
             leases.renew()
 
+    def _renew_claims(self, all_settled: threading.Event) -> None:
+        """This has a thread of its own, so that a slow table does not keep the leases from being renewed."""
+        while not all_settled.wait(self._settings.lease / 3):
+            for job in self._jobs.running():
+                if job.invocation:
+                    job.invocation.ledger.renew_claims()
+
     def _watch_slow_jobs(self, all_settled: threading.Event) -> None:
         """First stop a slow job from starting more records, and only on the next round release those records.
 
@@ -112,8 +119,8 @@ class Host:
             slow_handlers.check(self._jobs.running())
             for job in self._jobs.running():
                 if job.is_cut_short:
-                    if job.invocation and (settlement := job.invocation.settlement):
-                        settlement.release_early()
+                    if job.invocation:
+                        job.invocation.ledger.release_early()
                 elif job.seconds_running() > 2 * TARGET_SECONDS:
                     self._batch_sizes[job.source] = 1
                     if not job.must_run:

@@ -11,6 +11,8 @@ from routed.runtime.body.keys import as_text
 from routed.runtime.errors import log_background_failure
 from routed.runtime.function import LoadedFunction
 from routed.runtime.invocation import Invocation
+from routed.runtime.ledger import FINAL
+from routed.runtime.logs import install_log_context
 from routed.runtime.provider import Redelivery, random_id
 from routed.runtime.record import Record
 from routed.runtime.route.router import Router
@@ -53,24 +55,33 @@ class Runner:
 
     def run(self, job: Job, leases: Leases) -> None:
         router, context = self.function.routers[job.source], WorkerContext(self._function_name)
-        provider = self._broker.provider(context, job.deadline)
-        invocation = job.invocation = self.function.invocation(router.source, context, job.deadline, provider)
-        invocation.is_alone = job.is_suspect
-        invocation.pacer = self.pacers.get(job.source)
+        install_log_context()  # The user's code may have added a log handler since the last job.
+        invocation = job.invocation = Invocation(
+            router.source,
+            context,
+            job.deadline,
+            self._broker.provider(job.deadline),
+            self.function.publishers,
+            reader=router,
+            decorators=self.function.decorators,
+            pacer=self.pacers.get(job.source),
+            is_alone=job.is_suspect,
+        )
         with invocation:
             if router.source.settles == "reply":
                 _run_tick(router, job.records[0], leases, invocation)
             else:
-                unsettled = set(process(router, job.records, LeasedInbox(leases, invocation), invocation).unsettled())
-                leases.acknowledge(record for record in job.records if record not in unsettled)
+                ledger = process(router, job.records, LeasedInbox(leases, invocation), invocation)
+                leases.acknowledge(entry.record for entry in ledger.entries if entry.state in FINAL)
         leases.release(job.records)
 
     def sweep(self, job: Job) -> None:
         """Sweep the outbox for about as long as a batch takes. The job is cut short if more is due."""
-        context, deadline = WorkerContext(self._function_name), Deadline()
-        provider = self._broker.provider(context, deadline)
-        with self.function.invocation(OUTBOX_CALLS, context, deadline, provider) as invocation:
-            answer = self.function.outbox.answer({"do": "sweep", "seconds": TARGET_SECONDS}, invocation)
+        context, deadline, publishers = WorkerContext(self._function_name), Deadline(), self.function.publishers
+        assert publishers.outbox is not None
+        install_log_context()
+        with Invocation(OUTBOX_CALLS, context, deadline, self._broker.provider(deadline), publishers) as invocation:
+            answer = publishers.outbox.answer({"do": "sweep", "seconds": TARGET_SECONDS}, invocation)
         job.is_cut_short = not answer.get("is_done", True) and answer["sent"] > 0
 
     def close(self) -> bool:

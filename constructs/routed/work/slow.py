@@ -27,11 +27,11 @@ class SlowHandlers:
     def check(self, jobs: Iterable[Job]) -> None:
         now, earlier, self._work = time.monotonic(), self._work, {}
         for lane in (lane for job in jobs if job.invocation for lane in tuple(job.invocation.lanes)):
-            if not (records := lane.records):
+            if not (entries := lane.entries):
                 continue
             work = earlier.get(lane)
-            if work is None or work.record_id != records[0].id:
-                work = _Work(records[0].id, now, 0)
+            if work is None or work.record_id != entries[0].record.id:
+                work = _Work(entries[0].record.id, now, 0)
             if now - work.since >= (work.warnings + 1) * WARN_EVERY_SECONDS:
                 _warn(lane, work.record_id, now - work.since)
                 work = work._replace(warnings=work.warnings + 1)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -51,12 +50,12 @@ class SqsBroker:
     def open(self, registries: Sequence[EventRegistry], only: Collection[str]) -> dict[str, Feed]:
         if problems := [*unknown_sources(only, self._sources), *self._problems(registries, only)]:
             raise WorkError("\n".join(problems))
-        provider = self.provider(None, Deadline())
+        provider = self.provider(Deadline())
         chosen = {name: source for name, source in self._sources.items() if not only or name in only}
         return {name: SqsFeed(provider, name, str(source.queue), self._lease) for name, source in chosen.items()}
 
-    def provider(self, context: Any, deadline: Deadline) -> AwsProvider:
-        return AwsProvider(self._aws, self.wiring, context, deadline)
+    def provider(self, deadline: Deadline) -> AwsProvider:
+        return AwsProvider(self._aws, self.wiring, deadline, self._lease)
 
     def close(self) -> None:
         """There is nothing to close."""

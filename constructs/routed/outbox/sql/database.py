@@ -91,7 +91,7 @@ class Database:
         from routed.runtime import event_loop
 
         if threading.current_thread() is not event_loop.thread:
-            return event_loop.wait(self._call_on_loop(method, *arguments)).result()
+            return event_loop.wait(self._call_on_loop(method, *arguments)).value_or_raise()
         if self._driver.is_async:
             raise OutboxError(
                 "the connection is async, so an async handler must use await publisher.asend(…) or acancel."

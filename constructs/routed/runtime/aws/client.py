@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 from routed._lazy import collection_paused
 from routed.registry.errors import PublishError
 from routed.registry.source import Source
-from routed.runtime.aws.idempotency import run_once
 from routed.runtime.aws.sending import Code, Sender, sender_for
 from routed.runtime.aws.wiring import Wiring, destination_id
-from routed.runtime.claims import Claim
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import metric_lines
 from routed.runtime.notes import Notes
-from routed.runtime.provider import Outgoing
+from routed.runtime.provider import Claim, Outgoing
 from routed.runtime.timing import Deadline
 from routed.runtime.watchdog import watchdog
 
@@ -25,6 +23,8 @@ T = TypeVar("T")
 
 
 class Aws:
+    """The one object through which the runtime reaches AWS, the clock and /tmp. The test harness replaces it."""
+
     def __init__(self, notes_folder: Path | None = None) -> None:
         self._notes_folder = notes_folder
         self._notes: dict[str, Notes] = {}
@@ -86,10 +86,13 @@ class Aws:
 
 
 class AwsProvider:
-    def __init__(self, aws: Aws, wiring: Wiring, context: Any, deadline: Deadline) -> None:
+    """AWS, as one invocation reaches it."""
+
+    def __init__(self, aws: Aws, wiring: Wiring, deadline: Deadline, lease_seconds: int | None = None) -> None:
+        """An idempotency claim lasts as long as a worker's lease, or else until the invocation's time is up."""
         self.aws = aws
         self.wiring = wiring
-        self._context = context
+        self._lease_seconds = lease_seconds
         self._deadline = deadline
 
     def call(self, service: str, operation: str, region: str | None = None, /, **params: Any) -> Any:
@@ -132,5 +135,10 @@ class AwsProvider:
             )
         return sender_for(self.call, destination, arn)
 
-    def run_once(self, key: Any, handle: Callable[[], Any], on_handled: Callable[[Claim], None]) -> Any:
-        return run_once(self.call, self.wiring.table, self._context, key, handle, on_handled)
+    def claim(self, key: str) -> Claim:
+        from routed.runtime.aws.idempotency import TableClaim
+
+        return TableClaim(self.call, str(self.wiring.table), key, self._claim_milliseconds)
+
+    def _claim_milliseconds(self) -> int:
+        return self._deadline.milliseconds_left() if self._lease_seconds is None else self._lease_seconds * 1000

@@ -110,21 +110,21 @@ class BucketNoteStore:
         self._provider = provider
         self._bucket = bucket
 
-    def read(self, page: str) -> str | None:
+    def read(self, notebook: str) -> str | None:
         try:
-            answer = self._call("get_object", page)
+            answer = self._call("get_object", notebook)
         except Exception as error:
             if error_code(error) == "NoSuchKey":
                 return None
             raise
         return str(answer["Body"].read().decode())
 
-    def write(self, page: str, text: str) -> None:
-        self._call("put_object", page, Body=text.encode(), ContentType="application/json")
+    def write(self, notebook: str, text: str) -> None:
+        self._call("put_object", notebook, Body=text.encode(), ContentType="application/json")
 
-    def delete(self, page: str) -> None:
-        self._call("delete_object", page)
+    def delete(self, notebook: str) -> None:
+        self._call("delete_object", notebook)
 
-    def _call(self, operation: str, page: str, **params: Any) -> Any:
-        name = f"{NOTES_PREFIX}{page}.json"
+    def _call(self, operation: str, notebook: str, **params: Any) -> Any:
+        name = f"{NOTES_PREFIX}{notebook}.json"
         return self._provider.call_within(NOTE_CALL_SECONDS, "s3", operation, Bucket=self._bucket, Key=name, **params)

@@ -149,19 +149,19 @@ class TableNoteStore:
         self._table = table
         self._source = source
 
-    def read(self, page: str) -> str | None:
-        item = self._call("get_item", Key=self._key(page), ConsistentRead=True).get("Item")
+    def read(self, notebook: str) -> str | None:
+        item = self._call("get_item", Key=self._key(notebook), ConsistentRead=True).get("Item")
         return str(item["notes"]["S"]) if item else None
 
-    def write(self, page: str, text: str) -> None:
+    def write(self, notebook: str, text: str) -> None:
         expiration = int(self._provider.aws.now()) + KEPT_DAYS * 86_400
-        self._call("put_item", Item=self._key(page) | {"notes": {"S": text}, "expiration": {"N": str(expiration)}})
+        self._call("put_item", Item=self._key(notebook) | {"notes": {"S": text}, "expiration": {"N": str(expiration)}})
 
-    def delete(self, page: str) -> None:
-        self._call("delete_item", Key=self._key(page))
+    def delete(self, notebook: str) -> None:
+        self._call("delete_item", Key=self._key(notebook))
 
-    def _key(self, page: str) -> dict[str, Any]:
-        return {"id": {"S": f"{self._source}#{page}"}}
+    def _key(self, notebook: str) -> dict[str, Any]:
+        return {"id": {"S": f"{self._source}#{notebook}"}}
 
     def _call(self, operation: str, **params: Any) -> Any:
         return self._provider.call_within(NOTE_CALL_SECONDS, "dynamodb", operation, TableName=self._table, **params)

@@ -12,7 +12,7 @@ CallAws = Callable[..., Any]
 NOTES_PREFIX = "routed-notes/"
 """Objects under this prefix of a failure bucket are notes, not dead letters."""
 KEPT_DAYS = 2
-"""AWS removes a page this long after its last change, if the dispatcher has not done so."""
+"""AWS removes a notebook this long after its last change, if the dispatcher has not done so."""
 NOTE_CALL_SECONDS = 3
 """How long a call to a store of notes may take."""
 

@@ -5,7 +5,7 @@ import re
 from base64 import b64encode
 from collections.abc import Container, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, from_json
@@ -23,8 +23,10 @@ from routed.runtime.body.decoding import (
     within_limits,
 )
 from routed.runtime.body.keys import TRACE_FIELDS, may_have_field
-from routed.runtime.body.outline import Outline
 from routed.runtime.body.schema import Traits, build, rewritten
+
+if TYPE_CHECKING:
+    from routed.runtime.body.outline import Outline
 
 MAX_ERRORS = 200_000
 """Pydantic gathers every error, at some 600 bytes each. If a body could have more, each list stops at its first."""
@@ -214,7 +216,9 @@ class PayloadReader:
         return build(SchemaValidator, rewritten(self.schema, lambda node: node | {"fail_fast": True}))
 
     @cached_property
-    def _outline(self) -> Outline:
+    def _outline(self) -> "Outline":
+        from routed.runtime.body.outline import Outline
+
         return Outline(self.schema)
 
 

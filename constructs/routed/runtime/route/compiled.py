@@ -10,10 +10,17 @@ from routed.registry.routes import Route
 from routed.registry.services import has_shared_service, required_factories
 from routed.registry.source import Keyed, Source
 from routed.runtime.body.payloads import PayloadReader
-from routed.runtime.invocation import Lane
+from routed.runtime.invocation import Lane, Publishers
 from routed.runtime.message import Message
-from routed.runtime.route.idempotency import with_idempotency
-from routed.runtime.route.layers import before, handler_layer, then, timed, with_middleware
+from routed.runtime.route.layers import (
+    before,
+    handler_layer,
+    then,
+    timed,
+    with_idempotency,
+    with_middleware,
+    with_parcel,
+)
 from routed.runtime.route.services import Services, with_services
 
 
@@ -26,10 +33,16 @@ class CompiledRoute:
     """A router may set this. It checks and converts the handler's result before a service commits."""
     make_response: Callable[[Any], Any] | None = None
     """A router may set this. It turns what the outermost middleware returns into the response for the sender."""
-    later_sends: Any = None
-    """The function's `LaterSends`, if not all its publishers send at once."""
 
-    def __init__(self, route: Route, source: Source, registry: EventRegistry, services: Services, is_timed: bool):
+    def __init__(
+        self,
+        route: Route,
+        source: Source,
+        registry: EventRegistry,
+        services: Services,
+        publishers: Publishers,
+        is_timed: bool,
+    ) -> None:
         self.registered = route
         self.key = route.key
         self.handler_name = route.handler.name
@@ -38,6 +51,7 @@ class CompiledRoute:
         self._source = source
         self._factories = registry.factories
         self._services = services
+        self._publishers = publishers
         self._is_timed = is_timed
         self.has_shared_service = has_shared_service(
             required_factories(route.handler.all_arguments, self._factories).values()
@@ -60,7 +74,7 @@ class CompiledRoute:
     @cached_property
     def call(self) -> Callable[[Message, Lane], Any]:
         """Handle a message that has its payload. The layers are added here from the inside to the outside."""
-        handler = self.registered.handler
+        handler, outbox = self.registered.handler, self._publishers.outbox
         layer = handler_layer(handler)
         if self.takes_batch:
             layer = then(layer, self._roll_back_if_an_item_failed)
@@ -69,9 +83,9 @@ class CompiledRoute:
         if self.prepare_result:
             layer = then(layer, self.prepare_result)
         if services := self._services.taken_by(handler.all_arguments, self._factories):
-            layer = with_services(layer, self.later_sends.services_for(services) if self.later_sends else services)
-        if self.later_sends:
-            layer = self.later_sends.with_parcel(layer, has_shared_service=self.has_shared_service)
+            layer = with_services(layer, outbox.joining(services) if outbox else services)
+        if self._publishers.need_parcels:
+            layer = with_parcel(layer, has_shared_service=self.has_shared_service)
         if self.takes_batch:
             layer = before(then(layer, _mark_as_handled), _forget_earlier_run)
         if self.registered.idempotent:
@@ -80,8 +94,8 @@ class CompiledRoute:
             layer = with_middleware(layer, middleware)
         if self.make_response:
             layer = then(layer, self._respond)
-        if self.later_sends and self.middleware:
-            layer = self.later_sends.with_parcel(layer, has_shared_service=self.has_shared_service)
+        if self._publishers.need_parcels and self.middleware:
+            layer = with_parcel(layer, has_shared_service=self.has_shared_service)
         if self._is_timed:
             layer = timed(layer, self.key)
         return layer.call

@@ -1,18 +1,25 @@
 """A route is a handler inside layers, such as middleware. Each function here puts one more layer around another."""
 
+import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from inspect import CORO_CREATED, getcoroutinestate, isawaitable
 from time import perf_counter
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
+from routed.registry.delivery import rejection
 from routed.registry.event_registry import Middleware
 from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, Handler, Named, is_async, is_view
-from routed.runtime.invocation import Lane
+from routed.registry.routes import Route
+from routed.runtime.errors import FATAL
+from routed.runtime.invocation import Lane, running
+from routed.runtime.logs import log
 from routed.runtime.message import LazyDelivery, Message
 
 Call = Callable[[Message, Lane], Any]
@@ -31,7 +38,7 @@ def as_sync(layer: Layer) -> Call:
         return layer.call
     from routed.runtime import event_loop
 
-    return lambda message, lane: event_loop.wait(layer.call(message, lane)).result()
+    return lambda message, lane: event_loop.wait(layer.call(message, lane)).value_or_raise()
 
 
 def as_async(layer: Layer) -> Call:
@@ -103,6 +110,93 @@ def _with_async_middleware(call_inner: Call, middleware: Middleware) -> Layer:
 
 def _forgot_to_call() -> TypeError:
     return TypeError("middleware returned call_next without calling it, so the handler never ran")
+
+
+def with_idempotency(inner: Layer, route: Route, make_response: Callable[[Any], Any] | None) -> Layer:
+    """Skip a message whose key has been handled. The layer is sync even around an async handler, as its calls block."""
+    call_inner = as_sync(inner)
+
+    def call(message: Message, lane: Lane) -> Any:
+        provider, ledger, [entry] = lane.invocation.provider, lane.invocation.ledger, lane.entries
+        if provider is None:
+            _warn_that_it_is_not_idempotent(route.where)
+            return call_inner(message, lane)
+        key = _idempotency_key(route, message)
+        claim = ledger.handled_claim(key) or provider.claim(key)
+        if claim.is_handled:
+            return claim.result
+        ledger.add_claim(entry, claim)
+        try:
+            result = call_inner(message, lane)
+            # Only a response is remembered. The table's JSON holds a number that is too long for a float as text.
+            response = to_jsonable_python(make_response(result)) if make_response else None
+        except FATAL:
+            raise
+        except BaseException:
+            ledger.release_claim(entry, claim)
+            raise
+        ledger.note_result(entry, claim, response)
+        return response
+
+    return Layer(call, is_async=False)
+
+
+def _idempotency_key(route: Route, message: Message) -> str:
+    """Deployed tables hold hashes of these keys, so their form must never change."""
+    from routed.runtime.body.writing import plain
+
+    key = plain(route.idempotent(message.payload)) if callable(route.idempotent) else message.identity
+    values = key if isinstance(key, list) else [key]
+    if all(value is None or value == "" for value in values):
+        raise rejection("the route's idempotency function gave no key")
+    slot = (route.source or message.source).slot(message.key)
+    return json.dumps(to_jsonable_python([message.source.name, slot, key], bytes_mode="hex"), sort_keys=True)
+
+
+@cache
+def _warn_that_it_is_not_idempotent(where: str) -> None:
+    log.warning("The route at %s is not idempotent here: only RoutedFunction supplies the table.", where)
+
+
+def with_parcel(inner: Layer, *, has_shared_service: bool) -> Layer:
+    """Collect what the inner layer publishes for later in a parcel, which becomes a gate of its records."""
+    from routed.runtime.parcel import Parcel, current_parcel
+
+    @contextmanager
+    def collecting(message: Message, lane: Lane) -> Iterator[None]:
+        # These are read now. If middleware stops waiting for this handler, the lane goes on to other records.
+        parcel, ledger = Parcel(lane.entries, message.key), lane.invocation.ledger
+        shared_scope = lane.current_shared_scope() if has_shared_service else None
+        token = current_parcel.set(parcel)
+        lane.open_parcels.append(parcel)
+        try:
+            yield
+            parcel.discard_for_failed_items()
+        except BaseException:
+            parcel.discard()
+            raise
+        finally:
+            parcel.is_open = False
+            lane.open_parcels.remove(parcel)
+            current_parcel.reset(token)
+            if (parcel.messages or parcel.changes) and lane.invocation not in running:
+                log.error("A handler returned after its middleware had stopped waiting. What it published is not sent.")
+            if not parcel.is_empty:
+                ledger.add_gate(parcel.entries, parcel)
+                if shared_scope is None:
+                    lane.add_parcel(parcel)
+                else:
+                    shared_scope.parcels.append(parcel)
+
+    def call(message: Message, lane: Lane) -> Any:
+        with collecting(message, lane):
+            return inner.call(message, lane)
+
+    async def call_async(message: Message, lane: Lane) -> Any:
+        with collecting(message, lane):
+            return await inner.call(message, lane)
+
+    return Layer(call_async if inner.is_async else call, inner.is_async)
 
 
 def timed(inner: Layer, key: str | None) -> Layer:
@@ -197,7 +291,7 @@ def finish(result: Any) -> Any:
     if any(map(_is_pending, _items(result))):
         from routed.runtime import event_loop
 
-        return event_loop.wait(finish_async(result)).result()
+        return event_loop.wait(finish_async(result)).value_or_raise()
     _raise_if_failed(result)
     return result
 

@@ -108,22 +108,23 @@ class Router:
         return Message(self.source, record, record.body)
 
     def route(self, message: Message) -> Iterable[Routed]:
-        """Return the message, or each of its parts, with its route and its payload. Raise Reject for a bad one.
+        """Return the message, or each of its elements, with its route and its payload. Raise Reject for a bad one.
 
-        A message that the user chose to drop is left out. Parts are validated one at a time, as they are asked for.
+        A message that the user chose to drop is left out. Elements are validated one at a time, as they are asked for.
         """
         try:
             text = text_of(message.body)
         except Reject as problem:
             return self._route_unreadable(message, problem)
+        message.text_length = len(text)
         return self.route_text(message, text)
 
     def route_text(self, message: Message, text: str) -> Iterable[Routed]:
         if text.lstrip().startswith("["):
             return self._route_array(message, text)
         for kind in self._carried_kinds:
-            if (parts := kind.route(message, text)) is not None:
-                return parts
+            if (elements := kind.route(message, text)) is not None:
+                return elements
         if message.known_key is None:
             return self.route_by_body(message, text)
         route = self.table.get_or_reject(message.known_key)
@@ -216,8 +217,8 @@ class Router:
             route = self.table.get(key)
             if route and self._takes_array(route) and not route.reader.raw_type and not isinstance(element, list):
                 element = [element]  # The array has several routes, and this one takes a list.
-            part = message.part(index, array.json(element), key)
-            yield from self._route_by_key(part, key, part.body)
+            own_message = message.element(index, array.json(element), key)
+            yield from self._route_by_key(own_message, key, own_message.body)
 
     def _takes_array(self, route: CompiledRoute | None) -> bool:
         return route is not None and route.reader.takes_array and not self.payload_field
@@ -240,13 +241,13 @@ class CarriedKind:
         self._sole_route = routes[0] if is_sole else None
 
     def route(self, message: Message, text: str) -> Iterator[Routed] | None:
-        """Return the parts of a body of this kind, or None if the body is to be routed in the usual way."""
+        """Return the elements of a body of this kind, or None if the body is to be routed in the usual way."""
         if not any(marker in text for marker in self._wire.markers):
             return None
         contents: Contents | None = self._wire.carried(json_or_none(text))
         if contents is None or not self._is_wanted(contents, message.known_key):
             return None
-        return self._route_parts(message, contents)
+        return self._route_contents(message, contents)
 
     def _is_wanted(self, contents: Contents, attribute_key: Hashable) -> bool:
         """Return False if the body belongs to an ordinary route, which takes it as it is."""
@@ -257,17 +258,17 @@ class CarriedKind:
             return True
         return any(key in self._table.ignored or self._route_for_kind(key) for key, _ in contents)
 
-    def _route_parts(self, message: Message, contents: Contents) -> Iterator[Routed]:
+    def _route_contents(self, message: Message, contents: Contents) -> Iterator[Routed]:
         attribute_key = message.known_key
         for index, (key, values) in enumerate(contents):
             if key in self._table.ignored:
                 continue
-            message.known_key = key  # If the part is rejected, the log shows its key.
+            message.known_key = key  # If the element is rejected, the log shows its key.
             route = self._route_for_kind(key if attribute_key is None else attribute_key)
             if route is not None:
-                part = message.part(index, values, key)
-                part.payload = route.reader.convert(self._wire.values_for(route, values))
-                yield route, part
+                element = message.element(index, values, key)
+                element.payload = route.reader.convert(self._wire.values_for(route, values))
+                yield route, element
             elif self._table.get_or_reject(key) is not None:
                 raise rejection(f'the route for "{key}" does not take what the other routes of this body do')
 

@@ -11,11 +11,10 @@ from typing import Any
 from routed.registry.handlers import Argument
 from routed.registry.services import ServiceFactory, has_shared_service
 from routed.runtime.errors import FATAL
-from routed.runtime.invocation import Invocation, Lane
+from routed.runtime.invocation import Instance, Invocation, Lane, Scope, SharedScope
 from routed.runtime.message import Message
 from routed.runtime.record import Record
 from routed.runtime.route.layers import Layer, caller
-from routed.runtime.scope import Instance, Scope, SharedScope
 from routed.runtime.steps import Steps, run_here, run_in_this_task
 
 
@@ -102,7 +101,7 @@ class Service:
         while not self._lock.acquire(blocking=not own.on_loop):
             import asyncio
 
-            (yield asyncio.sleep(0.001)).result()
+            (yield asyncio.sleep(0.001)).value_or_raise()
         try:
             return scope.instances.get(self) or (yield from self._make(own, scope))
         finally:
@@ -156,15 +155,15 @@ def made_alone(service: Service, invocation: Invocation) -> Iterator[Any]:
 
 def _run_with_services(inner: Layer, services: Sequence[Service], message: Message, lane: Lane) -> Steps[Any]:
     """An error also rolls the shared services back, here and not later, because middleware may swallow it."""
-    # Both are read now. If middleware stops waiting for this handler, the lane goes on to other records.
-    records = lane.records
+    # These are read now. If middleware stops waiting for this handler, the lane goes on to other records.
+    entries, ledger = lane.entries, lane.invocation.ledger
     shared_scope = lane.current_shared_scope() if any(service.is_shared for service in services) else None
     own = MessageScope(message, lane, inner.is_async, shared_scope)
     result, error = None, None
     try:
         for service in services:
             yield from service.supply(own)
-        result = (yield inner.call(message, lane)).result() if inner.is_async else inner.call(message, lane)
+        result = (yield inner.call(message, lane)).value_or_raise() if inner.is_async else inner.call(message, lane)
     except FATAL as ending:  # A process that ends loses its connections, so its transactions roll back too.
         yield from own.close(ending)
         raise
@@ -173,7 +172,8 @@ def _run_with_services(inner: Layer, services: Sequence[Service], message: Messa
     error = yield from own.close(error)
     if shared_scope is not None:
         if error is None:
-            shared_scope.users.update(records)
+            shared_scope.users += entries
+            ledger.add_gate(entries, shared_scope)
         else:
             error = yield from shared_scope.close(error)
     for token in reversed(own.tokens):
@@ -235,7 +235,7 @@ class FactoryRun:
         from routed.runtime import event_loop
 
         work = self._call_on_loop(function)
-        return (yield work if self._context is None else event_loop.in_context(self._context, work)).result()
+        return (yield work if self._context is None else event_loop.in_context(self._context, work)).value_or_raise()
 
     async def _call_on_loop(self, function: Callable[[], Any]) -> Any:
         return await function() if self._factory.is_async else function()

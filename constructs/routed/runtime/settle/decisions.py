@@ -7,6 +7,7 @@ from zlib import crc32
 from routed.registry.delivery import Retry
 from routed.registry.errors import RoutedError
 from routed.registry.source import DEFAULT_ATTEMPTS, MIN_BACKSTOP
+from routed.runtime.ledger import narrowed
 from routed.runtime.provider import Failure
 
 EXHAUSTED = "its attempts ran out"
@@ -16,7 +17,6 @@ FIRST_QUEUE_DELAY, LONGEST_QUEUE_DELAY = 30, 900
 LONGEST_SHARD_DELAY = 60
 HAND_BACK_SECONDS = 3
 """The delay of a record that has not failed. It is longer than the margin, so it outlasts the invocation."""
-UNLIMITED = 1 << 30
 
 
 class Interrupted(RoutedError):
@@ -175,13 +175,6 @@ def max_batch_size_on_queue(count: int, deliveries: int, was_interrupted: bool, 
 
 def is_last_delivery(deliveries: int, policy: Policy) -> bool:
     return policy.last_delivery is not None and deliveries >= policy.last_delivery
-
-
-def narrowed(count: int, shared_failures: int) -> int:
-    """Return the batch size after `shared_failures`. It is a tenth each time, so the bad record is soon alone."""
-    if shared_failures == 0:
-        return UNLIMITED
-    return max(int(count // 10 ** min(shared_failures, 9)), 1)
 
 
 def as_final(failure: Failure, attempts: int, now: float) -> Failure:

@@ -1,223 +1,376 @@
-"""Settles the records of a queue, each of which can be acknowledged, retried or dead-lettered by itself."""
+"""The ledger of a queue, each of whose records can be acknowledged, retried or dead-lettered by itself."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cached_property
+from hashlib import sha256
+from math import inf
+from typing import Any, cast
 
+from routed.registry.source import Batched
 from routed.runtime.failures import Redactor, own_failure, shared_failures
-from routed.runtime.invocation import Invocation, Lane
+from routed.runtime.grouping import grouped
+from routed.runtime.invocation import Invocation
+from routed.runtime.ledger import DONE, FINAL, STORED, WAITING, Entry, GroupOf, Ledger, Overrun
 from routed.runtime.logs import log, log_shortened_wait
+from routed.runtime.notes import Note, SharedNotes
 from routed.runtime.provider import Failure, QueueInbox, Redelivery
 from routed.runtime.record import Record
 from routed.runtime.settle.decisions import (
     HAND_BACK_SECONDS,
     KILLED,
     TIMED_OUT,
-    UNLIMITED,
     Decision,
     Interrupted,
+    Policy,
+    Progress,
     as_final,
+    back_off,
     decide_on_queue,
     is_last_delivery,
+    jitter,
     max_batch_size_on_queue,
     requested_delay,
 )
-from routed.runtime.settle.history import QueueHistory
-from routed.runtime.settle.settlement import Settlement
 
 
-class QueueSettlement(Settlement):
+class QueueLedger(Ledger):
     """A batch in which every record is on its first delivery and succeeds costs no call and no note."""
 
-    def __init__(self, invocation: Invocation, records: Sequence[Record], inbox: QueueInbox) -> None:
-        super().__init__(invocation, records)
+    def __init__(
+        self, records: Sequence[Record], group_of: GroupOf | None, inbox: QueueInbox, invocation: Invocation
+    ) -> None:
+        super().__init__(records, group_of)
         self._inbox = inbox
-        self._redelivered = {record for record in records if record.deliveries > 1}
-        self._must_run_alone: set[Record] = set()
-        self._released: set[Record] = set()
-        """The records that `release_early` has handed back."""
+        self._invocation = invocation
+        self._has_had_second_round = False
         self._closing = threading.Lock()
         """Only one thread may settle the remaining records: the invocation's, or the watchdog's. It keeps this lock."""
 
-    def settle(self, run: Callable[[Sequence[Record]], None]) -> None:
-        self.invocation.settlement = self
-        records = self.records
-        if self._redelivered:
-            records = self._history.most_delivered_first()
-            if not all(self._history.note(record).ran_alone for record in self._redelivered):
-                self.max_lanes = 1  # Several were running when a process ended. One at a time shows which it was.
-            self._history.prepare_for_a_crash()
-        run(records)
-        if self.failures and not self.ordered:
-            self._retry_in_place_if_last_delivery(run)
-        self.invocation.settlement = None
+    def first_round(self) -> Sequence[Entry]:
+        redelivered = [entry for entry in self.entries if entry.record.deliveries > 1]
+        if not redelivered:
+            return self.entries
+        self._history.prepare_for_a_crash()
+        for entry in redelivered:
+            note, policy = self._history.note(entry.record), self._history.policy
+            was_interrupted = note.interrupted is not None
+            size = max_batch_size_on_queue(len(self.entries), entry.record.deliveries, was_interrupted, policy)
+            self._limit_batch(entry, size)
+            if not note.ran_alone:  # Several were running when a process ended. One at a time shows which it was.
+                self.max_lanes = 1
+        # The groups with the most deliveries run first, so that none is handed back again and again.
+        groups = sorted(grouped(self.entries, self.group_of).values(), key=lambda group: -group[0].record.deliveries)
+        return [entry for group in groups for entry in group]
+
+    def next_round(self) -> Sequence[Entry]:
+        """Records that failed together must get to run alone. If the queue will not deliver them again, that is now."""
+        if self.is_ordered or self._has_had_second_round or self._closing.locked():
+            return ()
+        self._has_had_second_round = True
+        entries = [
+            entry
+            for entry in self.entries
+            if entry.failure
+            and entry.failure.shared
+            and is_last_delivery(entry.record.deliveries, self._history.policy)
+        ]
+        self.run_again(entries)
+        for entry in entries:
+            self._limit_batch(entry, 1)
+        return entries
+
+    def close(self) -> None:
         if self.unsettled() and self._closing.acquire(blocking=False):
-            self._settle_the_rest(must_acknowledge=False)
-        if self._redelivered or self._stored or self.failures:
-            for record in self._redelivered.union(self._stored).difference(self.unsettled()):
-                self._inbox.notes.forget(record.id)
+            self._settle_the_rest({}, must_acknowledge=False)
+        troubled = [entry for entry in self.entries if entry.is_retry or entry.state != DONE]
+        for entry in troubled:
+            if entry.state in FINAL:
+                self._inbox.notes.forget(entry.record.id)
+        if troubled:
             self._history.share_notes()
 
-    def max_batch_size(self, record: Record) -> int:
-        if record in self._must_run_alone:
-            return 1
-        if record not in self._redelivered:
-            return UNLIMITED
-        was_interrupted = self._history.note(record).interrupted is not None
-        return max_batch_size_on_queue(len(self.records), record.deliveries, was_interrupted, self._history.policy)
+    def begin_retry(self, entry: Entry) -> None:
+        is_alone = self.max_lanes == 1 and self._invocation.is_alone
+        if entry.record.deliveries > 1 and not self._history.begin_attempt(entry.record, alone=is_alone):
+            self.fail(entry, own_failure(self._invocation, entry.record, None, Interrupted(KILLED), Redactor([])))
 
-    def start(self, record: Record) -> bool:
-        if self.is_held(record):
-            return False
-        if record not in self._redelivered:
-            return True
-        if self._history.begin_attempt(record, alone=self.max_lanes == 1 and self.invocation.is_alone):
-            return True
-        self.failed(own_failure(self.invocation, record, None, Interrupted(KILLED), Redactor([])))
-        return False
-
-    def finished(self, record: Record) -> None:
-        self._finished.add(record)
-        if record in self._redelivered:
-            self._history.end_attempt(record, counts=False)
-
-    def failed(self, failure: Failure) -> None:
-        if not self._closing.locked():
-            self._add_failure(failure)
-
-    def time_out(self, lanes: Sequence[Lane]) -> None:
-        """Fail the records that are running, and settle all the others before Lambda stops the function."""
+    def time_out(self, overruns: Sequence[Overrun]) -> None:
+        """Settle all records, with the running ones as failed. One whose handler returns after all is still DONE."""
         if not self._closing.acquire(blocking=False):
             return
-        self._is_stopped = True
-        for lane in lanes:
-            for failure in self._timed_out(lane):
-                self._add_failure(failure)
-        self._settle_the_rest(must_acknowledge=True)
-        self._history.share_notes(settled=set(self.records).difference(self.unsettled()))
+        self.is_stopped = True
+        timed_out: dict[Entry, Failure] = {}
+        for overrun in overruns:
+            timed_out |= zip(overrun.entries, self._failures_for(overrun), strict=False)
+        for entry, failure in timed_out.items():
+            self._count_failure(entry, failure)
+        self._settle_the_rest(timed_out, must_acknowledge=True)
+        self._history.share_notes(settled={entry.record for entry in self.entries if entry.state in FINAL})
 
     def release_early(self) -> None:
-        """Acknowledge the finished records, and hand back those that have not started. Failed ones wait for the end."""
-        # A record moves through these places in this order, so one that moves on meanwhile is still seen.
-        started = {record for lane in self.invocation.lanes for record in lane.records}
-        if courier := self.invocation.courier:
-            started.update(list(courier.unconfirmed))
-        started.update(list(self.unconfirmed), [failure.record for failure in list(self.invocation.failures)])
-        unsettled = self.unsettled()
-        self._acknowledge_all_except(unsettled)
-        if not self.ordered and not self.runs_together:
-            unstarted = [record for record in unsettled if record not in started and record not in self._released]
-            self._released.update(unstarted)
-            self._inbox.retry([Redelivery(record, 0, has_run=False) for record in unstarted])
+        """Acknowledge the final records, and hand back those that have not started. Failed ones wait for the end."""
+        self._acknowledge_final()
+        if not self.is_ordered:
+            taken = {entry for lane in self._invocation.lanes for entry in lane.entries}
+            unstarted = [entry for entry in self.entries if entry.state == WAITING and entry not in taken]
+            unstarted = [entry for entry in unstarted if not entry.is_held]
+            for entry in unstarted:
+                self.hold(entry)
+            self._inbox.retry([Redelivery(entry.record, 0, has_run=False) for entry in unstarted])
+
+    def _decide(self, entry: Entry, failure: Failure) -> None:
+        if not self._closing.locked():
+            self._count_failure(entry, failure)
+
+    def _note_success(self, entry: Entry) -> None:
+        self._history.end_attempt(entry.record, counts=False)
 
     @cached_property
-    def _history(self) -> QueueHistory:
-        return QueueHistory(self.invocation, self._inbox, self.records, self.group_of, self.ordered)
+    def _history(self) -> "_History":
+        groups = [[entry.record for entry in group] for group in grouped(self.entries, self.group_of).values()]
+        return _History(self._invocation, self._inbox, groups, self.is_ordered)
 
-    def _decide(self, failure: Failure) -> Decision:
+    def _decision_on(self, failure: Failure) -> Decision:
         return decide_on_queue(failure, self._history.progress(failure.record), self._history.policy)
 
     def _delay_of(self, failure: Failure) -> float:
-        delay, requested = self._decide(failure).delay, requested_delay(failure)
+        delay, requested = self._decision_on(failure).delay, requested_delay(failure)
         if requested is not None and delay < requested:
             log_shortened_wait(failure.record, requested, delay, "it must not come near its expiry")
         return delay
 
-    def _add_failure(self, failure: Failure) -> None:
-        self._history.end_attempt(failure.record, counts=not failure.is_deferral)
+    def _count_failure(self, entry: Entry, failure: Failure) -> None:
+        self._history.end_attempt(entry.record, counts=not failure.is_deferral)
         if not failure.is_deferral and not failure.permanent:
-            self._history.note_failure(failure.record)
+            self._history.note_failure(entry.record)
         # A FIFO group goes on once its failed record is a dead letter. Other dead letters are stored together, later.
-        if self.ordered:
-            self._dead_letter_if_final([failure])
-        if failure.record not in self._stored:
-            super().failed(failure)
-        elif (
-            failure.record in self._redelivered
-        ):  # The next record may end the process. This one must not be stored twice.
-            self._acknowledge_all_except(self.unsettled())
+        if self.is_ordered:
+            self._dead_letter_if_final({entry: failure})
+        if entry.state == STORED and entry.is_retry:  # The next record may end the process, and it be stored twice.
+            self._acknowledge_final()
 
-    def _timed_out(self, lane: Lane) -> list[Failure]:
-        records, error = lane.records, Interrupted(TIMED_OUT)
-        key = message.key if (message := lane.message) else None
+    def _failures_for(self, overrun: Overrun) -> list[Failure]:
+        records, error = [entry.record for entry in overrun.entries], Interrupted(TIMED_OUT)
         if len(records) > 1:
-            return shared_failures(self.invocation, dict.fromkeys(records, key), error, Redactor([]))
-        if records and lane.started_early():
-            return [own_failure(self.invocation, records[0], key, error, Redactor([]))]
-        for record in records:
-            self._history.end_attempt(record, counts=False)
+            return shared_failures(self._invocation, dict.fromkeys(records, overrun.key), error, Redactor([]))
+        if overrun.started_early:
+            return [own_failure(self._invocation, records[0], overrun.key, error, Redactor([]))]
+        self._history.end_attempt(records[0], counts=False)
         return []
 
-    def _retry_in_place_if_last_delivery(self, run: Callable[[Sequence[Record]], None]) -> None:
-        """Records that failed together must get to run alone. If the queue will not deliver them again, that is now."""
-        records = [
-            record
-            for record, failure in self.failures.items()
-            if failure.shared and is_last_delivery(record.deliveries, self._history.policy)
-        ]
-        if records and not self._closing.locked():
-            for record in records:
-                del self.failures[record]
-            self._must_run_alone.update(records)
-            run(records)
-
-    def _settle_the_rest(self, *, must_acknowledge: bool) -> None:
+    def _settle_the_rest(self, timed_out: dict[Entry, Failure], *, must_acknowledge: bool) -> None:
         """Store the dead letters, and set the time of each retry."""
-        failures = dict(self.failures)
-        if not self.ordered:
-            self._dead_letter_if_final(failures.values())
-        self._make_delivery_free(
-            [
-                record
-                for record in self.unsettled()
-                if record not in self._released and (record not in failures or failures[record].is_deferral)
-            ]
-        )
-        unsettled = self.unsettled()
+        failures = {entry: entry.failure for entry in self.unsettled() if entry.failure} | timed_out
+        if not self.is_ordered:
+            self._dead_letter_if_final(failures)
+        # On a standard queue, a record is held only if `release_early` has handed it back already.
+        remaining = [entry for entry in self.unsettled() if self.is_ordered or not entry.is_held]
+        self._make_delivery_free([entry for entry in remaining if entry not in failures or failures[entry].is_deferral])
+        remaining = [entry for entry in remaining if entry.state not in FINAL]
         if must_acknowledge:
-            self._acknowledge_all_except(unsettled)
+            self._acknowledge_final()
         # All records of a FIFO group get the delay of its first failure. Until each is back, it blocks the group.
         delays: dict[Hashable, float] = {}
-        for record in unsettled:
-            if record in failures and self.group_of(record) not in delays:
-                delays[self.group_of(record)] = self._delay_of(failures[record])
+        for entry in remaining:
+            if entry in failures and self.group_of(entry) not in delays:
+                delays[self.group_of(entry)] = self._delay_of(failures[entry])
         self._inbox.retry(
             [
-                Redelivery(record, delays.get(self.group_of(record), HAND_BACK_SECONDS), has_run=record in failures)
-                for record in unsettled
+                Redelivery(entry.record, delays.get(self.group_of(entry), HAND_BACK_SECONDS), has_run=entry in failures)
+                for entry in remaining
             ]
         )
 
-    def _make_delivery_free(self, records: list[Record]) -> None:
+    def _make_delivery_free(self, entries: list[Entry]) -> None:
         """See that this delivery costs no attempt for records that have not failed."""
-        if not records:
+        if not entries:
             return
         log.warning(
             "%d messages will be delivered again: they were not reached, or wait behind a failed one of their group.",
-            len(records),
+            len(entries),
         )
-        for record in records:
-            self._history.note_free_delivery(record)
-        if not self.ordered:  # On a FIFO queue, a copy would lose its place in its group.
+        for entry in entries:
+            self._history.note_free_delivery(entry.record)
+        if not self.is_ordered:  # On a FIFO queue, a copy would lose its place in its group.
             policy = self._history.policy
-            on_last_delivery = [record for record in records if is_last_delivery(record.deliveries, policy)]
-            flows = {record: self.invocation.flow_of(record) for record in on_last_delivery}
-            self._stored.update(self._inbox.send_copies(flows))
+            last = {entry.record: entry for entry in entries if is_last_delivery(entry.record.deliveries, policy)}
+            for record in self._inbox.send_copies({record: self._invocation.flow_of(record) for record in last}):
+                self.store(last[record])
 
-    def _dead_letter_if_final(self, failures: Iterable[Failure]) -> None:
-        final = [
-            as_final(failure, self._history.progress(failure.record).attempts, self._inbox.now())
-            for failure in failures
-            if self._decide(failure).dead_letter
-        ]
-        if final:
-            stored = self._inbox.dead_letter(final)
-            self._stored.update(failure.record for failure in stored)
-            self.invocation.dead_letter_count += len(stored)
-            for failure in stored:
-                if not failure.permanent:
-                    self._history.note_exhausted(failure.record)
+    def _dead_letter_if_final(self, failures: dict[Entry, Failure]) -> None:
+        final = {entry.record: entry for entry, failure in failures.items() if self._decision_on(failure).dead_letter}
+        if not final:
+            return
+        now = self._inbox.now()
+        letters = [as_final(failures[final[record]], self._history.progress(record).attempts, now) for record in final]
+        for stored in self._inbox.dead_letter(letters):
+            self.store(final[stored.record])
+            self.dead_letter_count += 1
+            if not stored.permanent:
+                self._history.note_exhausted(stored.record)
 
-    def _acknowledge_all_except(self, unsettled: list[Record]) -> None:
-        excepted = set(unsettled)
-        self._inbox.acknowledge([record for record in self.records if record not in excepted])
+    def _acknowledge_final(self) -> None:
+        self._inbox.acknowledge([entry.record for entry in self.entries if entry.state in FINAL])
+
+
+class _History:
+    """Works out from a queue's delivery counts and the notes what has happened to each record so far.
+
+    A queue counts every delivery, also those on which a record was throttled, held behind another, handed back for lack
+    of time, or lost with the process. The notes count these "free" deliveries. A record's attempts are the others.
+
+    On a FIFO queue, each group has a notebook. It is read when one of the group's records fails or is redelivered, so
+    a healthy queue makes no call for that.
+    """
+
+    def __init__(self, invocation: Invocation, inbox: QueueInbox, groups: list[list[Record]], ordered: bool) -> None:
+        self._source = cast(Batched, invocation.source)
+        self._deadline = invocation.deadline
+        self._inbox = inbox
+        self._groups = groups
+        self._group_of = {record: group for group in groups for record in group}
+        self._ordered = ordered
+        self._shared = SharedNotes(inbox.notes, inbox.note_store, inbox.now)
+
+    @cached_property
+    def policy(self) -> Policy:
+        """Reading the queue's limit may cost a call, so it waits until it is needed."""
+        retry_for = self._source.retry_seconds(self._ordered)
+        limits = self._inbox.max_deliveries(), self._inbox.retention_seconds()
+        return Policy(self._source.attempts, retry_for, self._ordered, *limits)
+
+    def note(self, record: Record) -> Note:
+        return self._inbox.notes.get(record.id)
+
+    def progress(self, record: Record) -> Progress:
+        waited = self._seconds_waited(record)
+        was_past_retry_for = self.policy.is_past_retry_for(waited - self._deadline.seconds_spent())
+        is_last_of_group = self._group_of[record][-1] is record
+        to_half_retention = self.policy.seconds_to_half_retention(record.sent_at, self._inbox.now())
+        return Progress(self._count_attempts(record), waited, was_past_retry_for, is_last_of_group, to_half_retention)
+
+    def prepare_for_a_crash(self) -> None:
+        """Do now, for a batch with redelivered records, what cannot be done if the process ends.
+
+        Each redelivery is noted as free, and `end_attempt` takes that back for a record that fails. From the third
+        delivery on, each group also gets a delay of its own, so that after a crash they return in different batches.
+        """
+        for group in self._groups:
+            if any(record.deliveries > 1 for record in group):
+                self._load_group_of(group[0])
+        for record in self._group_of:
+            if record.deliveries > 1:
+                self._update(record, durable=True, free_deliveries=self._earlier_free_deliveries(record) + 1)
+        if len(self._group_of) == 1 or all(group[0].deliveries < 3 for group in self._groups):
+            return
+        after_this_invocation = self._deadline.milliseconds_left() / 1000 + HAND_BACK_SECONDS
+        widest_spread = 60 + 3 * cast(float, self._source.batch_window)
+        redeliveries = []
+        for group in self._groups:
+            first = group[0]
+            delay = after_this_invocation + back_off(first.id, self._count_attempts(first) + 1)
+            # A negative attempt number makes this jitter independent of the back-off's.
+            delay += widest_spread * jitter(first.id, -first.deliveries)
+            redeliveries += [Redelivery(record, delay, has_run=True) for record in group]
+        self._inbox.retry_if_process_ends(redeliveries)
+
+    def begin_attempt(self, record: Record, *, alone: bool) -> bool:
+        """Note that a redelivered record is running, and return True.
+
+        Return False instead if its previous attempt ended the process, or if it leads a FIFO group that has reached the
+        backstop. The caller then reports a crash as its failure.
+        """
+        note, policy = self.note(record), self.policy
+        is_past_retry_for = policy.is_past_retry_for(self._seconds_waited(record))
+        has_crashed = note.interrupted is not None and note.ran_alone
+        free_deliveries = note.free_deliveries - 1 if has_crashed else note.free_deliveries
+        # If `retry_for` has ended since the crash, reporting the crash now would dead-letter the record. But the cause
+        # may have been an outage that is over, so the record runs once more.
+        crash_counts = has_crashed and note.was_past_retry_for == is_past_retry_for
+        # If the notes are out of reach, the first record of a FIFO group is the one that has used up its deliveries.
+        has_reached_backstop = policy.has_backstop and record.deliveries >= cast(int, policy.max_deliveries)
+        if crash_counts or (self._ordered and self._is_first_of_group(record) and has_reached_backstop):
+            self._update(record, free_deliveries=free_deliveries)
+            return False
+        self._update(
+            record,
+            durable=True,
+            free_deliveries=free_deliveries,
+            interrupted=KILLED,
+            ran_alone=alone,
+            was_past_retry_for=is_past_retry_for,
+        )
+        self.share_notes()
+        return True
+
+    def end_attempt(self, record: Record, *, counts: bool) -> None:
+        """Note that a record has stopped running. If this delivery `counts` as an attempt, it is no longer free."""
+        if record.deliveries > 1:
+            free_deliveries = self.note(record).free_deliveries
+            if counts:
+                free_deliveries = max(free_deliveries - 1, 0)
+            self._update(record, interrupted=None, ran_alone=True, free_deliveries=free_deliveries)
+
+    def note_failure(self, record: Record) -> None:
+        """Start the wait of a FIFO record, if this is its first failure."""
+        if not self._ordered:
+            return
+        has_read_notes = self._load_group_of(record)
+        if self.note(record).first_failed_at is not None:
+            return
+        self._update(record, durable=True, first_failed_at=self._inbox.now())
+        # No earlier delivery has left a note, so all were throttled or handed back. If the store is out of reach, that
+        # is unknown. It is assumed if attempts alone decide. Otherwise `retry_for` protects the record.
+        is_assumed = self._inbox.note_store is not None and not self.policy.retry_for
+        if has_read_notes or (is_assumed and not is_last_delivery(record.deliveries, self.policy)):
+            self._update(record, free_deliveries=record.deliveries - 1)
+
+    def note_exhausted(self, record: Record) -> None:
+        if self._ordered:
+            self._inbox.notes.update(_notebook_of(record), self._inbox.now(), exhausted_at=self._inbox.now())
+
+    def share_notes(self, settled: Container[Record] = ()) -> None:
+        """Store the notes of each FIFO group that has been read, if they have changed."""
+        if self._ordered:
+            for group in self._groups:
+                notebook = _notebook_of(group[0])
+                self._shared.save(notebook, [notebook, *(record.id for record in group if record not in settled)])
+
+    def note_free_delivery(self, record: Record) -> None:
+        """Note that a record has not failed on this delivery. `prepare_for_a_crash` has done that for a redelivery."""
+        if record.deliveries == 1:
+            self._update(record, durable=True, free_deliveries=1)
+
+    def _load_group_of(self, record: Record) -> bool:
+        return self._ordered and self._shared.load(_notebook_of(record))
+
+    def _seconds_waited(self, record: Record) -> float:
+        """A record that does not tell when it was delivered counts as having waited long enough."""
+        now = self._inbox.now()
+        if self._inbox.note_store is not None:
+            trouble_began_at = self.note(record).first_failed_at or now
+        elif record.first_delivered_at is not None:
+            trouble_began_at = record.first_delivered_at
+        else:
+            return inf
+        exhausted_at = self._inbox.notes.get(_notebook_of(record)).exhausted_at if self._ordered else None
+        return now - self.policy.wait_began_at(record.sent_at, trouble_began_at, exhausted_at)
+
+    def _count_attempts(self, record: Record) -> int:
+        return max(record.deliveries - self.note(record).free_deliveries, 1)
+
+    def _earlier_free_deliveries(self, record: Record) -> int:
+        """A record that is behind another of its FIFO group has only waited so far, so all its deliveries were free."""
+        return self.note(record).free_deliveries if self._is_first_of_group(record) else record.deliveries - 1
+
+    def _is_first_of_group(self, record: Record) -> bool:
+        return self._group_of[record][0] is record
+
+    def _update(self, record: Record, **changes: Any) -> None:
+        self._inbox.notes.update(record.id, self._inbox.now(), **changes)
+
+
+def _notebook_of(record: Record) -> str:
+    """Return the name of a FIFO group's notebook and of its own note. It is a hash, since a group id may be private."""
+    return sha256(str(record.group).encode()).hexdigest()[:32]

@@ -1,34 +1,60 @@
 """Runs records whose outcomes depend on each other, because they share a `Batch` call or a shared service.
 
-A shared service is a generator with the scope "invocation", such as one transaction for many messages. No record that
-used it is reported as finished before it has ended.
+A shared service is a generator with the scope "invocation", such as one transaction for many messages. It is a gate of
+every record that has used it.
 
 If several records fail together, none is known to be the cause. Such a shared failure dead-letters none of them. They
 are delivered again in smaller batches, until the bad one is alone.
 """
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from routed.registry.delivery import Deferred
+from routed.registry.batch import Batch
+from routed.registry.delivery import Deferred, Reject
 from routed.runtime.errors import FATAL
 from routed.runtime.failures import Redactor, shared_failures
 from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Lane
+from routed.runtime.ledger import UNLIMITED, Entry, in_batches, narrowed
+from routed.runtime.logs import log
+from routed.runtime.message import Message
 from routed.runtime.provider import Failure
-from routed.runtime.record import Record
+from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
-from routed.runtime.settle.attempt import failure_of
-from routed.runtime.settle.batches import plan_calls, run_call
-from routed.runtime.settle.decisions import UNLIMITED, narrowed
-from routed.runtime.settle.pending import Pending
-from routed.runtime.settle.settlement import Tracker, in_batches
+from routed.runtime.settle.attempt import (
+    attempt,
+    begin_retry,
+    failure_of,
+    messages_in,
+    send_parcels_before_failure,
+    send_parcels_if_due,
+)
+from routed.runtime.settle.decisions import HAND_BACK_SECONDS
 from routed.runtime.steps import run_here
 
+MAX_TEXT_LENGTH = 8 * 1024 * 1024
+"""A call or a transaction takes no more records once their bodies are this long. Lambda's events are shorter than
+this, so only compressed bodies and a worker's largest batches get here."""
+_NOT_HANDLED = Deferred("its batch did not handle it", after=HAND_BACK_SECONDS)
 
-def run_together(router: Router, lane: Lane, records: Iterable[Record], tracker: Tracker) -> None:
+
+class _Error(NamedTuple):
+    error: BaseException
+    message: Message | None
+    """The message that the log names for it."""
+    is_shared: bool = False
+
+
+def run_together(router: Router, lane: Lane, entries: Iterable[Entry]) -> None:
     try:
-        for batch in in_batches(records, tracker):
-            _BatchRun(router, lane, tracker, batch).run()
+        for batch in in_batches(entries):
+            waiting = deque(batch)
+            while waiting:
+                _BatchRun(router, lane, batch).run(waiting)
     except FATAL as ending:  # A process that ends loses its connections, so its transactions roll back too.
         for scope in lane.shared_scopes:
             run_here(scope.close(ending))
@@ -36,124 +62,252 @@ def run_together(router: Router, lane: Lane, records: Iterable[Record], tracker:
 
 
 class _BatchRun:
-    """Runs one batch: some records that are allowed to fail together."""
+    """Runs the next records of one batch: those of one transaction, or as many as a `Batch` handler may get."""
 
-    def __init__(self, router: Router, lane: Lane, tracker: Tracker, batch: list[Record]) -> None:
+    def __init__(self, router: Router, lane: Lane, batch: list[Entry]) -> None:
         self._router = router
         self._lane = lane
-        self._tracker = tracker
+        self._ledger = lane.invocation.ledger
         self._batch = batch
-        self._unreported: list[Pending] = []
-        """The records whose turn is over, in their order. They wait here until the shared services have ended."""
-        self._batch_redactor: Redactor | None = None
-        """The error of a `Batch` handler can quote any item that it has seen, even in an earlier call."""
+        self._messages: dict[Entry, list[Routed]] = {}
+        """The valid messages of each record. They are kept to the end, since any error may quote any of them."""
+        self._text_length = 0
+        self._errors: dict[Entry, _Error] = {}
+        """The ledger hears of an error only after the outcomes of the records before it, which may hold it back."""
+        self._redactor = Redactor([])
 
-    def run(self) -> None:
-        # A `Batch` handler needs all its payloads first. Otherwise each record is validated just before it runs.
-        portions = [self._batch] if self._router.takes_batches else [[record] for record in self._batch]
-        for portion in portions:
-            records = [record for record in portion if not self._tracker.is_held(record)]
-            if not records or not self._may_start(len(records)):
-                continue
-            self._lane.records = records
-            if len(self._batch) == 1 and not self._tracker.start(records[0]):
-                continue
-            validated = [Pending(self._router, self._lane, record) for record in records]
-            if self._router.takes_batches:
-                self._batch_redactor = _redactor_for(validated)
-            self._run_calls(validated, rollbacks=0)
-        self._end_services_and_report()
+    def run(self, waiting: deque[Entry]) -> None:
+        """Take records from `waiting`, and run them. If time is out, take all."""
+        while waiting and self._text_length < MAX_TEXT_LENGTH:
+            # A `Batch` handler needs all its payloads first. Otherwise each record is validated just before it runs.
+            count = len(waiting) if self._router.takes_batches else 1
+            if not self._may_start(count):
+                waiting.clear()
+            elif validated := self._validate(waiting, count):
+                self._run_calls(validated, rollbacks=0)
+            if not self._has_open_services():
+                break
+        self._end_transaction()
 
-    def _run_calls(self, validated: list[Pending], rollbacks: int) -> None:
+    def _validate(self, waiting: deque[Entry], count: int) -> list[Entry]:
+        """If one message of a record is invalid, the record has failed, and none of them runs."""
+        lane, validated = self._lane, list[Entry]()
+        lane.entries = validated
+        while waiting and len(validated) < count and self._text_length < MAX_TEXT_LENGTH:
+            entry = waiting.popleft()
+            if entry.is_retry and len(self._batch) == 1:
+                begin_retry(lane, entry)
+            if not entry.is_undecided:
+                continue
+            validated.append(entry)
+            try:
+                self._messages[entry] = list(messages_in(self._router, lane, entry.record))
+            except FATAL:
+                raise
+            except BaseException as error:
+                self._messages[entry] = []
+                self._errors[entry] = _Error(error, lane.message)
+            if lane.message is not None:
+                self._text_length += lane.message.text_length
+        self._redactor = Redactor(_all_messages(self._messages, self._errors))
+        return validated
+
+    def _run_calls(self, entries: list[Entry], rollbacks: int) -> None:
         """Make the handler calls for some records. The caller has checked that there is time for the first call."""
         # After one rollback, the other items run again in one call. After more, they run in ever smaller calls.
         # Otherwise a batch with many bad items would be run once for each of them.
-        max_size = narrowed(len(validated), rollbacks - 1) if rollbacks > 1 else UNLIMITED
+        max_size = narrowed(len(entries), rollbacks - 1) if rollbacks > 1 else UNLIMITED
         if pacer := self._lane.invocation.pacer:
-            longest_array = max(len(pending.messages) or 1 for pending in validated)
+            longest_array = max(len(self._messages[entry]) or 1 for entry in entries)
             max_size = min(max_size, max(pacer.max_call_size // longest_array, 1))
-        for index, planned in enumerate(plan_calls(validated, self._tracker.ordered, max_size)):
+        for index, planned in enumerate(self._plan_calls(entries, max_size)):
             if index > 0 and not self._may_start(len(planned)):
                 return
-            self._run_call([pending for pending in planned if not self._tracker.is_held(pending.record)], rollbacks)
+            self._run_call(planned, rollbacks)
 
-    def _run_call(self, members: list[Pending], rollbacks: int) -> None:
-        runnable = [pending for pending in members if pending.can_run]
-        later_sends = self._lane.invocation.later_sends
-        if later_sends and later_sends.outbox and runnable and not runnable[0].uses_shared_service:
-            # What this call publishes gets a transaction of its own, which must come after the one that is open.
-            self._end_services_and_report()
-            runnable = [pending for pending in runnable if not self._tracker.is_held(pending.record)]
-        self._lane.records = [pending.record for pending in runnable]
-        result = run_call(self._lane, runnable)
-        if result.must_run_again:
-            self._end_services_and_report()
+    def _plan_calls(self, entries: list[Entry], max_size: int) -> list[list[Entry]]:
+        """Return the records for each call, in the order of the calls. One that is not for a batch has its own."""
+        if len(entries) == 1:
+            return [entries]
+        if self._ledger.is_ordered:
+            calls = self._consecutive_runs(entries)
+        else:
+            by_route = grouped(entries, self._batch_route)
+            calls = [[entry] for entry in by_route.pop(None, [])] + list(by_route.values())
+        return [call[start : start + max_size] for call in calls for start in range(0, len(call), max_size)]
+
+    def _consecutive_runs(self, entries: list[Entry]) -> list[list[Entry]]:
+        """Where order matters, a batch is a run of consecutive records for one route.
+
+        A record that was rejected or dropped holds back no other, so it does not end a run. It only keeps its place.
+        """
+        calls: list[list[Entry]] = []
+        run_route = None
+        for entry in entries:
+            route, failed = self._batch_route(entry), self._errors.get(entry)
+            only_keeps_place = isinstance(failed.error, Reject) if failed else not self._messages[entry]
+            if run_route is not None and (route is run_route or only_keeps_place):
+                calls[-1].append(entry)
+            else:
+                calls.append([entry])
+                run_route = route
+        return calls
+
+    def _batch_route(self, entry: Entry) -> CompiledRoute | None:
+        """Return the `Batch` route that takes all the messages of a record, if there is one."""
+        messages = self._messages[entry]
+        if not messages or entry in self._errors:
+            return None
+        route = messages[0][0]
+        for other_route, _ in messages:
+            if other_route is not route:
+                return None
+        return route if route.takes_batch else None
+
+    def _run_call(self, planned: list[Entry], rollbacks: int) -> None:
+        lane, ledger = self._lane, self._ledger
+        runnable = [entry for entry in planned if self._messages[entry] and entry not in self._errors]
+        shares = [route.has_shared_service for route, _ in self._messages[runnable[0]]] if runnable else []
+        # What this call writes or publishes outside the open transaction must not overtake what is inside it.
+        if not all(shares) and (ledger.is_ordered or lane.invocation.publishers.outbox):
+            self._end_transaction()
+        started = [entry for entry in planned if ledger.start(entry)]
+        lane.entries = runnable = [entry for entry in runnable if entry.is_undecided] if started else []
+
+        error, must_run_again = None, False
+        if len(runnable) > 1:
+            error, must_run_again = self._call_with_several(runnable)
+        elif runnable:
+            error = run_here(attempt(lane, _calls_for(self._messages[runnable[0]])))
+            if error is not None:
+                self._errors[runnable[0]] = _Error(error, lane.message)
+        if must_run_again:
+            self._end_transaction()
             if self._may_start(len(runnable)):
-                self._run_calls(members, rollbacks + 1)
+                self._run_calls(started, rollbacks + 1)
                 return
-            for pending in runnable:
-                pending.defer()
+            self._share_error(runnable, _NOT_HANDLED)
 
-        # Outcomes keep waiting only while a shared service is open and nothing has failed.
-        self._unreported += members
-        has_failed = any(pending.error is not None for pending in members)
-        was_rolled_back = any(scope.error is not None for scope in self._lane.shared_scopes)
-        if has_failed or was_rolled_back or not self._has_open_services():
-            must_roll_back = any(pending.uses_shared_service for pending in runnable)
-            self._end_services_and_report(result.error if must_roll_back else None)
+        failed = [entry for entry in started if entry in self._errors]
+        for entry in started:
+            if entry not in self._errors:
+                ledger.handled(entry)
+        was_rolled_back = any(scope.error is not None for scope in lane.shared_scopes)
+        if failed or was_rolled_back or not self._has_open_services():
+            self._end_transaction(error if any(shares) else None, failed)
+            send_parcels_if_due(lane, planned[-1])
+
+    def _call_with_several(self, entries: list[Entry]) -> tuple[BaseException | None, bool]:
+        """Call one `Batch` handler, and read its marks.
+
+        Return what it raised, and whether a failed item has rolled it back, so that the others must run again.
+        """
+        route = self._messages[entries[0]][0][0]
+        items = [item for entry in entries for _, item in self._messages[entry]]
+        owners = [entry for entry in entries for _ in self._messages[entry]]
+        message = Message.for_batch(items)
+        error = run_here(attempt(self._lane, [(route, message)]))
+        batch: Batch[Any] = message.payload
+
+        if message.is_rolled_back:
+            # Only the first failure counts. After it, a database may have refused every later item of the transaction.
+            for index, item_error in batch.failures.items():
+                if item_error is batch.first_error:
+                    self._errors[owners[index]] = _Error(item_error, items[index])
+                    return error, True
+        if error is None and not message.is_handled:
+            error = TypeError(
+                "middleware skipped a Batch handler or swallowed its error, but it sees only the first message"
+            )
+        if error is not None:
+            self._share_error(entries, error)
+            return error, False
+
+        for index, item_error in batch.failures.items():
+            self._errors.setdefault(owners[index], _Error(item_error, items[index]))
+        unmarked = batch.unmarked()
+        self._share_error([owners[index] for index in unmarked], _NOT_HANDLED)
+        if unmarked and batch.failures and not batch.has_done_marks:
+            log.warning(
+                "%s failed an item and marked none as done, so the other %d will be delivered again. "
+                "If they were handled, call batch.done_many(batch) before returning.",
+                route.handler_name,
+                len(unmarked),
+            )
+        return None, False
+
+    def _share_error(self, entries: Iterable[Entry], error: BaseException, is_shared: bool = True) -> None:
+        for entry in entries:
+            self._errors.setdefault(entry, _Error(error, self._messages[entry][0][1], is_shared))
 
     def _has_open_services(self) -> bool:
         return any(scope.finalizers for scope in self._lane.shared_scopes)
 
     def _may_start(self, messages: int) -> bool:
-        """Open services need time to commit, so as much time as the margin is kept for that."""
-        margin_ms = self._lane.invocation.deadline.margin_ms
-        return self._lane.may_start(margin_ms if self._has_open_services() else 0, messages)
+        ms_to_commit = self._lane.invocation.deadline.margin_ms if self._has_open_services() else 0
+        return self._lane.may_start(ms_to_commit, messages)
 
-    def _end_services_and_report(self, error: BaseException | None = None) -> None:
-        """End the shared services, with `error` thrown into them if there is one. After that the outcomes are final."""
-        lane = self._lane
-        ended, self._unreported = self._unreported, []
+    def _end_transaction(self, error: BaseException | None = None, failed: Sequence[Entry] = ()) -> None:
+        """End the shared services, with `error` thrown into them if there is one. Then fail the records that failed."""
+        lane, undone = self._lane, list[Entry]()
         scopes, lane.shared_scopes = lane.shared_scopes, []
-        lane.records = [pending.record for pending in ended]
         for scope in scopes:
+            lane.entries = list(dict.fromkeys(scope.users))
             run_here(scope.close(error))
-            if scope.error is not None:  # The work of all its users is undone.
-                for pending in ended:
-                    if pending.record in scope.users:
-                        pending.fail(scope.error, is_shared=len(self._batch) > 1)
-        lane.records = ()
-        self._report(ended)
-
-    def _report(self, ended: list[Pending]) -> None:
-        redactor = self._batch_redactor or _redactor_for(ended)
-        shared = self._log_shared_failures(ended, redactor)
-        for pending in ended:
-            if self._tracker.is_held(pending.record):
-                continue
-            self._lane.message = pending.message
-            if pending.error is None:
-                self._tracker.finished(pending.record)
-            elif pending.is_shared:
-                self._tracker.failed(shared[pending.record])
+            if scope.error is None:
+                self._ledger.pass_gate(scope.users, scope)
             else:
-                self._tracker.failed(failure_of(self._router, self._lane, pending.record, pending.error, redactor))
+                self._share_error(scope.users, scope.error, is_shared=len(self._batch) > 1)
+                undone += scope.users
+            for parcel in scope.parcels:
+                if scope.error is not None:
+                    parcel.discard()
+                lane.add_parcel(parcel)
+        lane.entries = ()
+        self._ledger.release_claims(*undone)
+        if undone or failed:
+            self._fail(sorted({*undone, *failed}, key=lambda entry: entry.place))
 
-    def _log_shared_failures(self, ended: list[Pending], redactor: Redactor) -> dict[Record, Failure]:
+    def _fail(self, entries: list[Entry]) -> None:
+        send_parcels_before_failure(self._lane)
+        shared = self._log_shared_failures([entry for entry in entries if entry.is_undecided])
+        for entry in entries:
+            if entry.is_undecided:
+                error, self._lane.message, _ = self._errors[entry]
+                failure = shared.get(entry) or failure_of(self._router, self._lane, entry.record, error, self._redactor)
+                self._ledger.fail(entry, failure)
+
+    def _log_shared_failures(self, entries: list[Entry]) -> dict[Entry, Failure]:
         """Log each shared error once, and return the failure of each record that it affects."""
-        failures = []
-        sharing = [pending for pending in ended if pending.is_shared]
-        for affected in grouped(sharing, lambda pending: id(pending.error)).values():
-            error = affected[0].error
-            assert error is not None
+        failures: dict[Entry, Failure] = {}
+        sharing = [entry for entry in entries if self._errors[entry].is_shared]
+        for affected in grouped(sharing, lambda entry: id(self._errors[entry].error)).values():
+            error = self._errors[affected[0]].error
             if isinstance(error, Deferred):  # Nothing has gone wrong for these.
-                failures += [Failure(pending.record, None, error, str(error), shared=True) for pending in affected]
+                failures |= {entry: Failure(entry.record, None, error, str(error), shared=True) for entry in affected}
             else:
-                keys = {pending.record: pending.key for pending in affected}
-                failures += shared_failures(self._lane.invocation, keys, error, redactor)
-        return {failure.record: failure for failure in failures}
+                keys = {entry.record: self._messages[entry][0][1].key for entry in affected}
+                failures |= zip(
+                    affected, shared_failures(self._lane.invocation, keys, error, self._redactor), strict=True
+                )
+        return failures
 
 
-def _redactor_for(members: list[Pending]) -> Redactor:
-    """An error can quote any of these records, as when one row conflicts with another."""
-    return Redactor(message for pending in members for message in pending.all_messages())
+def _all_messages(valid: dict[Entry, list[Routed]], errors: dict[Entry, _Error]) -> Iterator[Message]:
+    yield from (message for messages in valid.values() for _, message in messages)
+    yield from (error.message for error in errors.values() if error.message is not None)
+
+
+def _calls_for(messages: list[Routed]) -> Iterator[Routed]:
+    """Yield the messages of one record, with neighbours for a `Batch` route joined. Any item's failure is its own."""
+    for route, neighbours in groupby(messages, key=itemgetter(0)):
+        if not route.takes_batch:
+            yield from neighbours
+            continue
+        message = Message.for_batch([item for _, item in neighbours])
+        yield route, message
+        batch: Batch[Any] = message.payload
+        if batch.first_error is not None:
+            raise batch.first_error
+        if batch.unmarked():  # A smaller batch cannot help, because a record is never split.
+            raise RuntimeError("the Batch handler left this message, or an element of its array, unmarked")

@@ -48,7 +48,7 @@ class BlobRouter(QueueRouter):
                 continue
             message.known_key = key  # If the part is rejected, the log shows its key.
             if route := self._narrowest_route(key, blob["key"]):
-                part = message.part(index, to_json(blob).decode(), key)
+                part = message.element(index, to_json(blob).decode(), key)
                 yield from self.validate(route, part, part.body)
             elif self._may_drop(message, key, blob["key"]):
                 log.info("No route subscribes to this object.")

@@ -9,6 +9,7 @@ from routed.registry.errors import quoted
 from routed.runtime.invocation import Lane
 from routed.runtime.logs import log
 from routed.runtime.message import Message
+from routed.runtime.parcel import Parcel
 from routed.runtime.route.compiled import CompiledRoute
 from routed.sources.http.events import HttpEvent, RestEvent
 from routed.sources.http.messages import Response
@@ -21,8 +22,8 @@ _loop: Any = None
 def set_up_proxy(route: CompiledRoute) -> None:
     def prepare_result(result: Any, message: Message, lane: Lane) -> Any:
         _check_response(result, message.body)
-        if route.later_sends:
-            _discard_sends_if_failed(result)
+        if lane.open_parcels:
+            _discard_sends_if_failed(result, lane.open_parcels[-1])
         return _editable_response(result, message.body) if route.middleware else result
 
     if not route.registered.handler.is_async:
@@ -61,12 +62,10 @@ def _check_response(result: Any, event: HttpEvent) -> None:
         check_size(result)
 
 
-def _discard_sends_if_failed(result: Any) -> None:
+def _discard_sends_if_failed(result: Any, parcel: Parcel) -> None:
     """A framework turns its handler's exception into a response, so only the status shows that the request failed."""
-    from routed.runtime.sends.later import current_parcel
-
-    status, parcel = _status_of(result), current_parcel.get()
-    if status >= 400 and parcel is not None and not parcel.is_empty:
+    status = _status_of(result)
+    if status >= 400 and not parcel.is_empty:
         log.warning("The Proxy answered with %d, so its %d published messages are not sent.", status, parcel.size)
         parcel.discard()
 

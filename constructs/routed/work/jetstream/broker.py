@@ -1,10 +1,9 @@
 """The broker for NATS JetStream. It makes the streams and consumers that a registry implies, and publishes to them."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from math import inf
-from typing import Any
 
 from nats.errors import Error as NatsError
 
@@ -15,8 +14,7 @@ from routed.registry.errors import PublishError
 from routed.registry.event_registry import EventRegistry
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import Wiring
-from routed.runtime.claims import Claim
-from routed.runtime.provider import Outgoing
+from routed.runtime.provider import Claim, Outgoing
 from routed.runtime.timing import Deadline
 from routed.sources.schedule import UNSCHEDULED, Schedule
 from routed.work.broker import Feed, Settings, WorkError, how_to_leave_out, unknown_sources
@@ -71,7 +69,7 @@ class NatsBroker:
                 self._tickers.append(Ticker(connection, self._names(consumer.source), str(key), schedule))
         return dict(feeds)
 
-    def provider(self, context: Any, deadline: Deadline) -> "NatsBroker":
+    def provider(self, deadline: Deadline) -> "NatsBroker":
         return self
 
     def now(self) -> float:
@@ -88,7 +86,7 @@ class NatsBroker:
         sender = self._sender(destination)
         return sender.send_each([sender.as_nats_message(message) for message in messages])
 
-    def run_once(self, key: Any, handle: Callable[[], Any], on_handled: Callable[[Claim], None]) -> Any:
+    def claim(self, key: str) -> Claim:
         raise AssertionError("an idempotent route stops the worker at its start")
 
     def close(self) -> None:

@@ -1,17 +1,29 @@
-"""The messages that one run of a handler has published, and that are not sent yet."""
+"""The messages that one run of a handler has published with "success" or "commit", and that are not sent yet."""
 
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from routed.registry.batch import ItemMarks, current_item
-from routed.runtime.invocation import Lane
+from routed.registry.errors import PublishError
+from routed.runtime.ledger import Entry
 from routed.runtime.provider import Outgoing
-from routed.runtime.scope import SharedScope
 
 T = TypeVar("T")
 serials = count(1)
 """Numbers the messages of this process in the order in which they were published."""
+
+
+class NotSent(PublishError):
+    """Why a parcel has not left. Its text holds no payload value."""
+
+    safe = True
+
+    def __init__(self, text: str, *, is_shared: bool = False) -> None:
+        super().__init__(text)
+        self.is_shared = is_shared
+        """Whether another parcel may be the cause."""
 
 
 class JoinedTransaction(Protocol):
@@ -31,7 +43,7 @@ class JoinedTransaction(Protocol):
         """This is the last call, whether or not the handler has failed."""
 
 
-class Entry(NamedTuple, Generic[T]):
+class Published(NamedTuple, Generic[T]):
     serial: int
     value: T
     item: ItemMarks | None
@@ -39,19 +51,15 @@ class Entry(NamedTuple, Generic[T]):
 
 
 class Parcel:
-    """Middleware gets a parcel too, around the handler's. Either is discarded if its own code raises."""
+    """It is a gate of its records. Middleware gets a parcel too, and either is discarded if its own code raises."""
 
-    def __init__(self, lane: Lane, key: str | None, shared_scope: SharedScope | None) -> None:
-        self.lane = lane
-        self.records = lane.records
-        """The records that fail if it cannot be sent."""
+    def __init__(self, entries: Sequence[Entry], key: str | None) -> None:
+        self.entries = entries
         self.key = key
-        self.shared_scope = shared_scope
-        """The shared services that must commit before it may leave."""
         self.is_open = True
-        self.messages: list[Entry[Outgoing]] = []
+        self.messages: list[Published[Outgoing]] = []
         """The messages with `when="success"`."""
-        self.changes: list[Entry[Any]] = []
+        self.changes: list[Published[Any]] = []
         """Changes to the outbox that need a transaction of their own, because the handler has none."""
         self.transaction: JoinedTransaction | None = None
         self.is_in_transaction = False
@@ -73,13 +81,13 @@ class Parcel:
         return len(self.messages) + len(self.changes) + len(self.written)
 
     def add_messages(self, messages: Iterable[Outgoing]) -> None:
-        self.messages += _entries(messages)
+        self.messages += _numbered(messages)
 
     def add_changes(self, changes: Sequence[Any]) -> None:
         if self.transaction is not None and self.is_in_transaction:
             self.transaction.write(changes)
         else:
-            self.changes += _entries(changes)
+            self.changes += _numbered(changes)
 
     def discard(self) -> None:
         """Only the rows in `written` stay. The handler may have committed those itself before it failed."""
@@ -88,9 +96,12 @@ class Parcel:
             self.transaction.receipt = None
 
     def discard_for_failed_items(self) -> None:
-        self.messages = [entry for entry in self.messages if entry.item is None or entry.item.has_succeeded]
-        self.changes = [entry for entry in self.changes if entry.item is None or entry.item.has_succeeded]
+        self.messages = [each for each in self.messages if each.item is None or each.item.has_succeeded]
+        self.changes = [each for each in self.changes if each.item is None or each.item.has_succeeded]
 
 
-def _entries(values: Iterable[T]) -> list[Entry[T]]:
-    return [Entry(next(serials), value, current_item.get()) for value in values]
+current_parcel: ContextVar[Parcel | None] = ContextVar("routed_parcel", default=None)
+
+
+def _numbered(values: Iterable[T]) -> list[Published[T]]:
+    return [Published(next(serials), value, current_item.get()) for value in values]

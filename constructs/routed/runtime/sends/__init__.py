@@ -1,1 +1,0 @@
-"""Sends what handlers publish with `when="success"` or `when="commit"`. Other functions never import this."""
