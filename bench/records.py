@@ -1,14 +1,20 @@
 """CPU time per record"""
 
+import json
+import tempfile
 import time
 import tracemalloc
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from bench import shapes
+from bench import shapes, work
 from bench.shapes import Handler, Shape
 from bench.work import context, in_turn, ratios
+from routed import EventRegistry, Queue, Reject
+from routed.runtime.aws.client import Aws
+from routed.runtime.logs import log_as_json
 
 SHAPES = {
     "SQS, bare": Shape(),
@@ -59,6 +65,52 @@ def compare(shape: Shape, *, peer: bool = True) -> str:
     return ratios(results, "µs", 1e6)
 
 
+class _AcceptingAws(Aws):
+    """It answers at once, so only our own time is counted. Its notes are real files, as on Lambda."""
+
+    def call(self, service: str, operation: str, params: dict[str, Any], region: str | None, seconds: float) -> Any:
+        policy = json.dumps({"deadLetterTargetArn": work.ARN.format("sqs", "dead"), "maxReceiveCount": 60})
+        accepted = [{"Id": entry["Id"], "MessageId": "new"} for entry in params.get("Entries", ())]
+        return {"Attributes": {"RedrivePolicy": policy}, "Successful": accepted}
+
+    def write_metrics(self, invocation: Any) -> None:
+        """Write none."""
+
+
+def failing_path(error: type[Exception] | None, deliveries: int, folder: Path) -> str:
+    """Each record of a batch of ten takes the same path. Wall time is measured, since files may wait for the disk."""
+
+    def handle(order: work.Order) -> None:
+        if error:
+            raise error(f"{order.order_id} could not be stored")
+
+    registry, event = EventRegistry(), work.queue_event(10)
+    registry.register("Order.0", handle, source=Queue("orders"))
+    dispatch = work.wired(registry, _AcceptingAws(folder))
+    for record in event["Records"]:
+        record["attributes"]["ApproximateReceiveCount"] = str(deliveries)
+
+    def seconds_per_record() -> float:
+        started = time.perf_counter()
+        dispatch(event, context())
+        return (time.perf_counter() - started) / 10
+
+    return ratios(in_turn({"routed": seconds_per_record}, 201), "ms", 1e3)
+
+
+def failing_paths() -> None:
+    paths: dict[str, tuple[type[Exception] | None, int]] = {
+        "A redelivered record that succeeds": (None, 2),
+        "A record that fails": (ConnectionError, 1),
+        "A redelivered record that fails": (ConnectionError, 2),
+        "A record that is rejected": (Reject, 1),
+    }
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        log_as_json(log)
+        for title, (error, deliveries) in paths.items():
+            print(f"  {title}: {failing_path(error, deliveries, Path(folder, title))}", flush=True)
+
+
 def run() -> None:
     for size, lines in SIZES.items():
         print(f"  Payloads of about {size}")
@@ -76,3 +128,4 @@ def run() -> None:
         memory = tracemalloc.get_traced_memory()[1] / count
         tracemalloc.stop()
         print(f"  Batch of {count:,}: {compare(shape, peer=False)}; {memory:.0f} bytes a record beyond the event")
+    failing_paths()

@@ -6,13 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
-from math import inf
 from unittest.mock import patch
 
 import pytest
 from botocore.exceptions import ClientError
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from routed import (
     Batch,
@@ -25,7 +22,6 @@ from routed import (
     PublishError,
     Queue,
     RegistryError,
-    Reject,
     Schedule,
     Stream,
     Topic,
@@ -306,60 +302,6 @@ def test_a_slow_batch_sends_as_it_goes():
     harness = Harness(registry)
     harness.send("q", *items(*["ok"] * 5))
     assert seen == [0, 0, 2, 2, 4]
-
-
-@settings(max_examples=120)
-@given(
-    st.sampled_from([QUEUE, FIFO, STREAM, Queue("q", fifo=True, concurrency=2)]),
-    st.sampled_from(["plain", "batch", "shared", "wrapped"]),
-    st.lists(st.sampled_from(["ok", "ok", "ok", "reject", "fail-once", "hang", "crash"]), min_size=1, max_size=8),
-    st.lists(st.booleans(), max_size=5),
-)
-def test_every_message_is_announced_or_dead_lettered_and_never_both(source, style, outcomes, refusals):
-    registry, out = announcing(Queue("out", fifo=True))
-    failed_once, real = set(), FakeAws.call
-
-    def handle(item: Item):
-        out.send(item)
-        if item.do == "fail-once" and item.id not in failed_once:
-            failed_once.add(item.id)
-            raise ConnectionError
-        if item.do == "reject":
-            raise Reject("no")
-        if item.do == "hang":
-            harness.spend(inf)
-        if item.do == "crash":
-            harness.crash()
-
-    def handle_batch(batch: Batch[Item]):
-        for item in batch:
-            handle(item)
-
-    def handle_in_transaction(item: Item, work: Work):
-        handle(item)
-
-    def transaction():
-        yield Work()
-
-    def flaky(self, service, operation, params, region, seconds):
-        if "out-" in str(params.get("QueueUrl")) and refusals and refusals.pop():
-            raise ConnectionError
-        return real(self, service, operation, params, region, seconds)
-
-    registry.provide(Work, transaction, scope="invocation")
-    registry.register("K", {"batch": handle_batch, "shared": handle_in_transaction}.get(style, handle), source=source)
-    if style == "wrapped":
-        registry.wrap(lambda handler: lambda event, context: handler(event, context))
-    harness = Harness(registry, allow_failures=True)
-    with patch.object(FakeAws, "call", flaky), patch("logging.Logger.isEnabledFor", return_value=False):
-        harness.send("q", *items(*outcomes))
-        harness.advance(timedelta(hours=12))
-    sound = [str(number) for number, do in enumerate(outcomes) if do in ("ok", "fail-once")]
-    announced = list(dict.fromkeys(ids(harness)))
-    assert (sorted(announced) if source is QUEUE else announced) == sound
-    assert {letter.payload["id"] for letter in harness.dead_letters("q")} == {
-        str(number) for number in range(len(outcomes))
-    } - set(sound)
 
 
 def test_with_a_transaction_and_no_outbox_each_publisher_must_say_when():

@@ -64,11 +64,14 @@ class Shop:
         return cloud.invoke(self.harness._functions[0], {OUTBOX_FIELD: request})[0]
 
     def overdue(self):
-        """Run a sweep, and return the metric that it writes."""
+        return self.metric_line()["OutboxOverdue"]
+
+    def metric_line(self):
+        """Run a sweep, and return the line that it writes."""
         lines = []
         with patch.object(FakeAws, "write_metrics", lambda _, invocation: lines.extend(metric_lines(invocation))):
             self.ask(SWEEP[OUTBOX_FIELD])
-        return json.loads(lines[0])["OutboxOverdue"]
+        return json.loads(lines[0])
 
 
 @pytest.fixture(params=["DynamoDB", "SQLite", pytest.param("PostgreSQL", marks=needs_postgres)])
@@ -369,3 +372,9 @@ def test_a_row_gives_its_message_back_and_a_damaged_one_gives_none(body, attribu
     row = row_of(message, SendOptions(), 0)
     assert message_in(row, Stream("out")) == message
     assert message_in(row._replace(envelope=damage), Stream("out")) is None
+
+
+@pytest.mark.parametrize(("configured", "level"), [("", "INFO"), ("DEBUG", "INFO"), ("WARN", "WARN")])
+def test_a_healthy_sweep_logs_at_the_lowest_level_that_lambda_keeps(shop, monkeypatch, configured, level):
+    monkeypatch.setenv("AWS_LAMBDA_LOG_LEVEL", configured)
+    assert shop().metric_line()["level"] == level

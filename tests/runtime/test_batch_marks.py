@@ -435,3 +435,28 @@ def test_a_rolled_back_items_reason_shows_no_value_of_another_item():
     harness = Harness(with_database(Queue("q"), "message", conflicting)[0], allow_failures=True)
     harness.send("q", *items("Alice", "Bob"))
     assert [letter.reason for letter in harness.dead_letters("q")] == ["conflicts with ***"]
+
+
+@each_source
+def test_marking_an_empty_list_acknowledges_nothing(source):
+    calls = []
+
+    def handle(batch):
+        calls.append(len(batch))
+        batch.done_many(item for item in batch if len(calls) > 1)
+
+    harness = run(source, handle, *items("ok", "ok"))
+    assert sum(calls) == 4
+    assert dead(harness) == []
+
+
+def test_done_needs_an_item():
+    accepted = []
+    with pytest.raises(TypeError, match=r"batch.done_many\(batch\)"):
+        Batch(items("ok")).done(*accepted)
+
+
+def test_done_takes_several_items():
+    batch = Batch(items("ok", "ok", "ok"))
+    batch.done(batch[0], batch[2])
+    assert batch.unmarked() == [1]

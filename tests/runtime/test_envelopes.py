@@ -5,7 +5,8 @@ import warnings
 from typing import Any
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model, model_validator
+from typing_extensions import TypedDict
 
 from routed import Event, EventRegistry, Get, Invoke, Queue, RegistryError, Schedule, Stream
 from routed.testing import Harness
@@ -145,3 +146,26 @@ def test_pydantic_v1_is_refused_wherever_it_stands(use):
                 Harness(registry)
             else:
                 registry.register("K", lambda payload: None, models[use], source=Queue("q"))
+
+
+@pytest.mark.parametrize("source", [Queue("q"), Stream("q")], ids=["queue", "stream"])
+@pytest.mark.parametrize("name", ENVELOPES)
+def test_an_envelope_is_named_when_it_fails_a_model_that_requires_another_field(source, name):
+    seen, [reason] = outcome(source, create_model("Order", order_id=(str, ...)), ENVELOPES[name])
+    assert seen == []
+    assert reason.startswith(f"the body is {name}")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        create_model("Aliased", order_id=(str, Field(validation_alias=AliasChoices("order_id", "id")))),
+        create_model("Defaulted", id=(str, ...), order_id=(str, "")),
+        create_model("Order", order_id=(str, ...)) | OnlyId,
+        TypedDict("Partial", {"id": str, "order_id": str}, total=False),
+    ],
+)
+def test_a_field_that_an_envelope_need_not_lack_does_not_let_it_pass(model):
+    seen, [reason] = outcome(Queue("q"), model, BUS_EVENT)
+    assert seen == []
+    assert reason.startswith("the body is an EventBridge event")

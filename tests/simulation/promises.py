@@ -72,7 +72,8 @@ def a_message_is_dead_lettered_only_for_its_own_failure(model):
     history = model.history
     for number in history.dead_letters.keys() - model.bad:
         has_run = any(other // 10 == number // 10 for other in history.started)
-        if not (has_run and _may_lose_its_attempts(model)):
+        # A fault may strike in a decorator or a service, before the handler starts.
+        if not ((has_run or history.faults) and _may_lose_its_attempts(model)):
             yield f"{number}: {history.dead_letters[number]}"
 
 

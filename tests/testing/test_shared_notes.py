@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routed import Queue, Stream
+from routed import EventRegistry, Queue, Stream
 from routed.runtime.aws.wiring import NOTES_PREFIX
 from routed.runtime.notes import Note, _notes_in
+from routed.testing import Harness
 from routed.testing.services import FakeAws
 from tests.support.events import Item
 from tests.support.rig import Rig, Weather
@@ -23,20 +24,20 @@ class Store:
     """Watches the calls that concern notes. It can refuse them, or damage what is written."""
 
     def __init__(self):
-        self.calls, self.pages, self.error, self.damages = [], set(), None, False
+        self.calls, self.notebooks, self.error, self.damages = [], set(), None, False
 
     def see(self, operation, params):
         key = params.get("Item") or params.get("Key")
-        page = key["id"]["S"] if isinstance(key, dict) else key
-        if not page or not page.startswith(("q#", NOTES_PREFIX)):
+        notebook = key["id"]["S"] if isinstance(key, dict) else key
+        if not notebook or not notebook.startswith(("q#", NOTES_PREFIX)):
             return
         self.calls.append(operation)
         if self.error:
             raise self.error
         if operation.startswith("put"):
-            self.pages.add(page)
+            self.notebooks.add(notebook)
         if operation.startswith("delete"):
-            self.pages.discard(page)
+            self.notebooks.discard(notebook)
         if self.damages and operation == "put_object":
             params["Body"] = b'{"notes": {"\xff'
 
@@ -75,17 +76,17 @@ def test_a_shard_that_is_behind_reads_once_for_each_batch(store):
 def test_notes_are_no_dead_letters(source, store):
     rig = Rig(source, sandboxes=None)
     assert rig.run(["fail"], hours=0.5) == {}
-    assert store.pages
+    assert store.notebooks
     assert rig.harness.redrive("q") == 0
 
 
 @ordered
 @pytest.mark.parametrize("does", ["fail", "fail-once", "hang", "crash"])
-def test_at_most_one_page_is_left_for_a_shard_or_group(source, does, store):
+def test_at_most_one_notebook_is_left_for_a_shard_or_group(source, does, store):
     rig = Rig(source, sandboxes=None)
     rig.run([does if n % 50 == 7 else "ok" for n in range(500)])
     assert len(set(rig.finished)) >= 490
-    assert len(store.pages) <= 1
+    assert len(store.notebooks) <= 1
 
 
 @ordered
@@ -123,15 +124,15 @@ def test_without_the_store_throttled_deliveries_are_no_attempts(store):
     assert rig.finished == [0]
 
 
-def test_a_damaged_page_counts_as_missing(store):
+def test_a_damaged_notebook_counts_as_missing(store):
     store.damages = True
     rig = Rig(Stream("q"))
     assert list(rig.run(["fail", "ok"], hours=1.1)) == [0]
 
 
-def test_a_page_of_a_later_version_is_read_without_its_new_fields():
-    page = {"version": 2, "notes": {"1": {"failures": 3, "new": True}}}
-    assert _notes_in(json.dumps(page)) == {"1": {"failures": 3}}
+def test_a_notebook_of_a_later_version_is_read_without_its_new_fields():
+    notebook = {"version": 2, "notes": {"1": {"failures": 3, "new": True}}}
+    assert _notes_in(json.dumps(notebook)) == {"1": {"failures": 3}}
 
 
 JSON = st.recursive(
@@ -141,6 +142,66 @@ JSON = st.recursive(
 
 
 @given(JSON)
-def test_any_page_gives_notes(page):
-    for fields in _notes_in(json.dumps(page)).values():
+def test_any_notebook_gives_notes(notebook):
+    for fields in _notes_in(json.dumps(notebook)).values():
         assert set(fields) <= set(Note._fields)
+
+
+@pytest.mark.parametrize("source", [Queue("q"), Queue("q", fifo=True)], ids=["standard", "FIFO"])
+@pytest.mark.parametrize("minutes", [20, 25, 30, 35])
+def test_a_crash_from_before_the_end_of_retry_for_does_not_dead_letter(source, minutes):
+    """An outage makes the handler crash. It is over by the time that the last crash is found."""
+    registry, first_run, handled = EventRegistry(), [], []
+
+    def handle(item: Item):
+        first_run.append(harness.now)
+        if harness.now < first_run[0] + timedelta(minutes=minutes):
+            harness.crash()
+        handled.append(item.id)
+
+    registry.register("K", handle, source=source.with_options({"retry_for": minutes * 60, "max_attempts": 2}))
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", Item(id="1"))
+    harness.advance(timedelta(hours=2))
+    assert handled == ["1"]
+
+
+def test_a_crash_is_not_taken_for_that_of_the_retried_record_before_it():
+    registry, handled = EventRegistry(), []
+
+    @registry.on(Stream("q"), "K")
+    def handle(item: Item):
+        if item.id == "first" and harness.now < start + timedelta(seconds=30):
+            raise ConnectionError
+        handled.append(item.id)
+        if handled == ["first", "second"]:
+            harness.crash()
+
+    harness = Harness(registry, allow_failures=True, sandboxes=None)
+    start = harness.now
+    harness.send("q", Item(id="first"), Item(id="second"), group="g")
+    harness.advance(timedelta(minutes=5))
+    assert handled == ["first", "second", "first", "second"]
+    assert not any("ended its process" in failure.reason for failure in harness.failures)
+
+
+@pytest.mark.parametrize(("has_failed_before", "is_shared"), [(True, True), (False, False)])
+def test_in_a_backlog_only_a_record_that_has_failed_shares_that_it_is_running(has_failed_before, is_shared):
+    registry, shared = EventRegistry(), []
+
+    @registry.on(Stream("q", shards=2), "K")
+    def handle(item: Item):
+        [bucket] = harness._cloud.buckets.values()
+        shared.append(any(b"ended its process" in notebook for notebook in bucket.values()))
+        if item.id == "late" and has_failed_before and len(shared) == 2:
+            raise ConnectionError
+
+    harness = Harness(registry, allow_failures=True)
+    harness.pause("q")
+    harness.send("q", Item(id="other shard"), group="a")
+    harness.send("q", Item(id="late"), group="b")
+    harness.advance(timedelta(minutes=1))
+    harness.resume("q")
+    harness.advance(timedelta(minutes=1))
+    assert shared[0] is True
+    assert shared[-1] is is_shared

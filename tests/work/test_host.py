@@ -2,14 +2,17 @@
 
 import json
 import threading
+import time
 
 from routed import Delivery, EventRegistry, Queue
+from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.sqs import SqsRecord
 from routed.runtime.aws.wiring import Wiring
 from routed.work import slow
 from routed.work.broker import Settings
 from routed.work.host import Host
 from tests.support.deployed import eventually
+from tests.support.events import RecordingAws
 
 
 class OneGroup:
@@ -24,7 +27,7 @@ class OneGroup:
     def open(self, registries, only):
         return {"q": self}
 
-    def provider(self, context, deadline):
+    def provider(self, deadline):
         return self
 
     def close(self):
@@ -71,3 +74,27 @@ def test_a_handler_that_hangs_is_named_again_and_again(monkeypatch, caplog):
     assert host.run()
     warnings = [line for line in caplog.records if "has been running" in line.message]
     assert [(line.source, line.message_id) for line in warnings] == [("q", "0")] * 2
+
+
+def test_an_idempotency_claim_lasts_as_long_as_the_lease_and_is_renewed_with_it():
+    registry, aws, broker = EventRegistry(), RecordingAws(), OneGroup(2)
+    broker.provider = lambda deadline: AwsProvider(aws, Wiring(table="keys"), deadline, lease_seconds=1)
+    broker.renew_leases = lambda records: None
+
+    def expiries():
+        claimed = [entry["Item"]["in_progress_expiration"] for entry in aws.entries("put_item")]
+        renewed = [entry["ExpressionAttributeValues"].get(":until") for entry in aws.entries("update_item")]
+        return [int(value["N"]) / 1000 for value in (*claimed, *renewed) if value]
+
+    @registry.on(Queue("q", fifo=True), idempotent=True)
+    def long_job(payload: dict):
+        host.stop()
+        for _ in range(20 if payload["n"] == 0 else 0):
+            seconds_left.append(max(expiries()) - time.time())
+            time.sleep(0.1)
+
+    seconds_left = []
+    host = Host([registry], broker, Settings("memory", "f", lease=1))
+    assert host.run()
+    assert len(seconds_left) == 20
+    assert all(0 < seconds <= 1 for seconds in seconds_left)

@@ -57,7 +57,7 @@ class Dispatcher:
 
     def _answer_for_outbox(self, outbox: OutboxHooks, request: Any, context: Any) -> Any:
         """Answer the sweep's schedule, or `routed outbox`. These are no messages, so decorators do not see them."""
-        deadline = Deadline.of(context)
+        deadline = Deadline(context)
         provider = AwsProvider(self._aws, self._wiring or Wiring(), deadline)
         with Invocation(OUTBOX_CALLS, context, deadline, provider, self.function.publishers) as invocation:
             answer = outbox.answer(request, invocation)
@@ -70,7 +70,7 @@ class Dispatcher:
         return self._answer(self._find_wire(event, context, origin, sender), event, origin, context, is_decorated=True)
 
     def _answer(self, wire: Wire, event: Any, origin: str | None, context: Any, *, is_decorated: bool) -> Any:
-        deadline = Deadline.of(context)
+        deadline = Deadline(context)
         provider = None if self._wiring is None else AwsProvider(self._aws, self._wiring, deadline)
         invocation = Invocation(
             wire.source,
@@ -82,6 +82,7 @@ class Dispatcher:
             decorators=None if is_decorated else self.function.decorators,
             pacer=self._pacer_for(wire.source) if getattr(wire.source, "rate", None) else None,
             can_fail_single_records=self._reports_failures,
+            on_failure=self._aws.note_failure,
         )
         with invocation:
             self._aws.watch(invocation)
@@ -90,7 +91,7 @@ class Dispatcher:
                     return wire.answer_batch(event, invocation, provider)
                 return wire.answer_call(event, invocation)
             finally:
-                if provider and (invocation.failures or invocation.timings):
+                if provider and (invocation.failure_count or invocation.timings):
                     self._aws.write_metrics(invocation)
 
     def _pacer_for(self, source: Any) -> Pacer:

@@ -100,7 +100,7 @@ def own_failure(
         log.error("Message %s failed: %s%s", record.id, failure.reason, trace, extra=extra)
     else:
         log.warning("Message %s is to be retried: %s", record.id, failure.reason, extra=extra)
-    invocation.failures.append(failure)
+    invocation.count_failure(failure)
     return failure
 
 
@@ -122,7 +122,8 @@ def shared_failures(
     )
     for failure in failures[1:]:  # Each has a line in its own flow.
         log.info("Message %s failed with its batch: %s", failure.id, failure.cause, extra=failure.log_fields())
-    invocation.failures += failures
+    for failure in failures:
+        invocation.count_failure(failure)
     return failures
 
 

@@ -51,7 +51,7 @@ class LoadedFunction:
             publisher.runtime = publishing
             destinations[publisher] = self._for_this_stage(publisher.source)
             when[publisher] = resolved_when(publisher.when, outbox is not None)
-        return Publishers(destinations, when, outbox)
+        return Publishers(destinations, when, outbox, need_parcels=outbox is not None or "success" in when.values())
 
     def _make_routers(self, registries: list[EventRegistry]) -> dict[str, Router]:
         sources: dict[str, Source] = {}

@@ -47,11 +47,8 @@ class Publishers(NamedTuple):
     """Each has its destination, with the options of the deployed stage."""
     when: Mapping[Publisher[Any], When]
     outbox: OutboxHooks | None
-
-    @property
-    def need_parcels(self) -> bool:
-        """Whether a handler's messages may have to wait until it has returned."""
-        return self.outbox is not None or "success" in self.when.values()
+    need_parcels: bool
+    """Whether a handler's messages may have to wait until it has returned."""
 
 
 class Reader(Protocol):
@@ -73,6 +70,7 @@ class Invocation:
         pacer: Pacer | None = None,
         can_fail_single_records: bool = True,
         is_alone: bool = True,
+        on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
         self.source = source
         self.context = context
@@ -88,6 +86,7 @@ class Invocation:
         """Whether the host can retry some records and acknowledge others."""
         self.is_alone = is_alone
         """Whether no other invocation runs in the process at the same time."""
+        self._on_failure = on_failure
 
         self.ledger = _NO_RECORDS
         self.lanes = [Lane(self)]
@@ -98,7 +97,7 @@ class Invocation:
         """On a source that responds: each handled message, with the response to it."""
 
         # The metrics are made from these.
-        self.failures: list[Failure] = []
+        self.failure_count = 0
         self.timings: dict[str | None, list[float]] = {}
         """If metrics are on: the milliseconds of each call, by the route's key."""
         self.outbox_overdue: float | None = None
@@ -107,6 +106,12 @@ class Invocation:
     @property
     def request_id(self) -> str:
         return str(getattr(self.context, "aws_request_id", ""))
+
+    def count_failure(self, failure: Failure) -> None:
+        """The failure itself is not kept, since its traceback holds the payload."""
+        self.failure_count += 1
+        if self._on_failure is not None:
+            self._on_failure(failure)
 
     def flow_of(self, record: Record) -> str:
         """Return the flow of a record whose message is not at hand."""
@@ -169,7 +174,7 @@ class Lane:
         self.parcels.append(parcel)
         self.messages_waiting += parcel.size
 
-    def may_start(self, reserve_ms: int = 0, messages: int = 1) -> bool:
+    def may_start(self, reserve_ms: float = 0, messages: int = 1) -> bool:
         """Return whether there is time for another attempt, and if so, start to time it.
 
         The first attempt always may start. A later one needs time to be as slow as the slowest so far, and

@@ -47,7 +47,7 @@ class Entry:
         self.failure: Failure | None = None
         self.gates: set[object] = set()
         """A gate that has failed stays here, so the record cannot become DONE."""
-        self.claims: list[Claim] = []
+        self.claims: tuple[Claim, ...] = ()
         """Those that are not ended yet. An array has one for each element."""
         self.later: Entry | None = None
         """The next record of its group."""
@@ -135,8 +135,8 @@ class Ledger:
                 self.is_stopped = True
 
     def store(self, entry: Entry) -> None:
-        """Say that a copy of the record is safe."""
-        entry.state = STORED
+        """Say that a copy of the record is safe. Its failure is dropped, since the traceback holds the payload."""
+        entry.state, entry.failure = STORED, None
         self._advance(entry)
 
     def hold(self, entry: Entry | None) -> None:
@@ -201,7 +201,7 @@ class Ledger:
         return claim if claim is not None and claim.is_handled else None
 
     def add_claim(self, entry: Entry, claim: Claim) -> None:
-        entry.claims.append(claim)
+        entry.claims += (claim,)
         self._claims[claim.key] = claim
 
     def note_result(self, entry: Entry, claim: Claim, result: Any) -> None:
@@ -216,7 +216,7 @@ class Ledger:
 
     def release_claims(self, *entries: Entry) -> None:
         for entry in entries:
-            for claim in list(entry.claims):
+            for claim in entry.claims:
                 self.release_claim(entry, claim)
 
     def renew_claims(self) -> None:
@@ -226,13 +226,13 @@ class Ledger:
 
     def _complete_claims(self, entry: Entry) -> None:
         """Complete them in their order, and stop at the first that cannot be completed."""
-        for claim in list(entry.claims):
+        for claim in entry.claims:
             if not (claim.is_handled and _try_to_update(claim.complete)):
                 return
             self._remove_claim(entry, claim)
 
     def _remove_claim(self, entry: Entry, claim: Claim) -> None:
-        entry.claims.remove(claim)
+        entry.claims = tuple(other for other in entry.claims if other is not claim)
         self._claims.pop(claim.key, None)
 
     # What a subclass adds: the retries. It changes states only through the methods above.

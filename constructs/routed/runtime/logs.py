@@ -78,8 +78,8 @@ def log_as_json(stream: TextIO) -> None:
 def metric_lines(invocation: Invocation) -> Iterator[str]:
     function = getattr(invocation.context, "function_name", None) or os.environ.get("AWS_LAMBDA_FUNCTION_NAME", "")
     source = {"FunctionName": str(function), "Source": invocation.source.name}
-    if invocation.failures:
-        counts = {FAILURES: len(invocation.failures)}
+    if invocation.failure_count:
+        counts = {FAILURES: invocation.failure_count}
         if invocation.ledger.dead_letter_count:
             counts[DEAD_LETTERS] = invocation.ledger.dead_letter_count
         yield metric_line("ERROR", source, [["FunctionName"], list(source)], counts)

@@ -26,8 +26,6 @@ class Message:
     """Its place among the elements."""
     element_count = 1
     """On a source with a rate: how many elements it has."""
-    text_length = 0
-    """The length of its body, once that is decompressed."""
     services: dict[Any, Any]
     """The services that its handler takes, by type. They are set just before the handler runs."""
     items: Sequence["Message"] = ()
@@ -47,6 +45,8 @@ class Message:
         """The key, if an attribute gave it or routing has read it. It may be of a wrong type."""
         self.payload: Any = None
         """The validated value that the handler gets."""
+        self.text_length = 0
+        """The length of its body, once that is decompressed."""
 
     def element(self, index: int, body: Any, key: Hashable) -> Self:
         element = type(self)(self.source, self.record, body, key)
@@ -91,13 +91,16 @@ class Message:
         """The text from which the flow is made if the message has no `traceparent`."""
         return self.id + self.record.id_suffix
 
+    def attribute(self, name: str) -> str | bytes | None:
+        return self.attributes.get(name)
+
     def _find_traceparent(self) -> str:
         if self.items:
             flows = dict.fromkeys(item.flow for item in self.items)
             if len(flows) == 1:
                 return self.items[0].traceparent
             return traceparent_for(flow_from(" ".join(flows)))  # The call belongs to none of them.
-        if incoming := valid_traceparent(self.attributes.get(TRACEPARENT)):
+        if (sent := self.attribute(TRACEPARENT)) and (incoming := valid_traceparent(sent)):
             return incoming
         return self.whole.traceparent if self.whole else traceparent_for(flow_from(self.flow_seed))
 

@@ -144,7 +144,7 @@ def is_flow(value: object) -> TypeGuard[str]:
 
 def trace_id_of(traceparent: str) -> str:
     """Return the second field of a valid `traceparent`."""
-    return traceparent.split("-")[1]
+    return traceparent[3:35]
 
 
 def flow_in(traceparent: object) -> str | None:

@@ -16,13 +16,14 @@ UNLIMITED_MS = 900_000
 
 
 class Deadline:
-    """Without `milliseconds_left`, as in a worker, time never runs out."""
-
-    def __init__(self, milliseconds_left: Callable[[], int] | None = None) -> None:
-        self.milliseconds_left = milliseconds_left or _unlimited
-        self.is_limited = milliseconds_left is not None
-        self._began = monotonic()
+    def __init__(self, context: Any = None) -> None:
+        """`context` is Lambda's. A worker has none, and a test may pass a mock. Time then never runs out."""
+        self.milliseconds_left: Callable[[], int] = getattr(context, "get_remaining_time_in_millis", _unlimited)
         self.total_ms = self.milliseconds_left()
+        if not isinstance(self.total_ms, (int, float)):
+            self.milliseconds_left, self.total_ms = _unlimited, UNLIMITED_MS
+        self.is_limited = self.milliseconds_left is not _unlimited
+        self._began = monotonic()
         self.margin_ms = min(self.total_ms // 20 + 20, MAX_MARGIN_MS)
         """The time that is kept for storing dead letters and for answering."""
         self.slowest_ms = 0
@@ -31,16 +32,8 @@ class Deadline:
         """A worker sets this when no further record is to start."""
         self.overrun_at = inf
         """The monotonic time at which the margin begins. The watchdog acts if a handler is still running then."""
-        if milliseconds_left is not None and self.total_ms > self.margin_ms:
-            self.overrun_at = monotonic() + (self.total_ms - self.margin_ms) / 1000
-
-    @classmethod
-    def of(cls, context: Any) -> "Deadline":
-        """Return the deadline of a Lambda context. A test may pass None or a mock, which has no deadline."""
-        milliseconds_left = getattr(context, "get_remaining_time_in_millis", None)
-        if milliseconds_left is None or not isinstance(milliseconds_left(), int | float):
-            return cls()
-        return cls(milliseconds_left)
+        if self.is_limited and self.total_ms > self.margin_ms:
+            self.overrun_at = self._began + (self.total_ms - self.margin_ms) / 1000
 
     def seconds_spent(self) -> float:
         if not self.is_limited:

@@ -145,7 +145,7 @@ class Wire:
                 raise DispatchError("a decorator given to wrap returned without the handler having run")
         except Exception as error:
             invocation.ledger.release_claims(*invocation.ledger.entries)
-            if error is call.error and invocation.failures:  # It is the handler's, and has been logged.
+            if error is call.error and invocation.failure_count:  # It is the handler's, and has been logged.
                 raise
             failure = failure_of(self.router, invocation.lanes[0], first_record, error)
         else:
@@ -193,7 +193,8 @@ def wire_class(source: Source | type[Source]) -> type[Wire]:
 def batch_report(invocation: Invocation, unsettled: Sequence[Entry]) -> dict[str, Any]:
     """Return the response that has these records delivered again. If the mapping reads no report, raise instead."""
     if unsettled and not invocation.can_fail_single_records:
-        raise raisable(invocation.failures[0]) if invocation.failures else _out_of_time()
+        failure = next((entry.failure for entry in unsettled if entry.failure), None)
+        raise raisable(failure) if failure else _out_of_time()
     return {"batchItemFailures": [{"itemIdentifier": entry.record.id} for entry in unsettled]}
 
 

@@ -16,7 +16,7 @@ from routed.runtime.aws.client import Aws
 from routed.runtime.aws.wiring import resource_name
 from routed.runtime.invocation import Invocation
 from routed.runtime.notes import Notes
-from routed.runtime.provider import Outgoing
+from routed.runtime.provider import Failure, Outgoing
 from routed.testing.chain import START
 from routed.testing.cloud import Cloud, Running
 from routed.testing.outbox_table import OUTBOX_TABLE, FakeOutboxTable
@@ -80,8 +80,11 @@ class FakeAws(Aws):
         assert self._cloud.running is not None
         return self._cloud.running
 
+    def note_failure(self, failure: Failure) -> None:
+        self._cloud.failures.append(failure)
+
     def write_metrics(self, invocation: Invocation) -> None:
-        self._cloud.failures += invocation.failures
+        """Write none."""
 
     def _get_queue_attributes(self, QueueUrl: str, AttributeNames: list[str]) -> Any:
         queue = self._queue(QueueUrl)

@@ -13,7 +13,7 @@ from routed.runtime.function import LoadedFunction
 from routed.runtime.invocation import Invocation
 from routed.runtime.ledger import FINAL
 from routed.runtime.logs import install_log_context
-from routed.runtime.provider import Redelivery, random_id
+from routed.runtime.provider import Failure, Redelivery, random_id
 from routed.runtime.record import Record
 from routed.runtime.route.router import Router
 from routed.runtime.settle.decisions import as_final
@@ -56,6 +56,7 @@ class Runner:
     def run(self, job: Job, leases: Leases) -> None:
         router, context = self.function.routers[job.source], WorkerContext(self._function_name)
         install_log_context()  # The user's code may have added a log handler since the last job.
+        is_tick, tick_failures = router.source.settles == "reply", list[Failure]()
         invocation = job.invocation = Invocation(
             router.source,
             context,
@@ -66,10 +67,11 @@ class Runner:
             decorators=self.function.decorators,
             pacer=self.pacers.get(job.source),
             is_alone=job.is_suspect,
+            on_failure=tick_failures.append if is_tick else None,
         )
         with invocation:
-            if router.source.settles == "reply":
-                _run_tick(router, job.records[0], leases, invocation)
+            if is_tick:
+                _run_tick(router, job.records[0], leases, invocation, tick_failures)
             else:
                 ledger = process(router, job.records, LeasedInbox(leases, invocation), invocation)
                 leases.acknowledge(entry.record for entry in ledger.entries if entry.state in FINAL)
@@ -92,19 +94,18 @@ class Runner:
         return error is None
 
 
-def _run_tick(router: Router, record: Record, leases: Leases, invocation: Invocation) -> None:
+def _run_tick(router: Router, record: Record, leases: Leases, invocation: Invocation, failures: list[Failure]) -> None:
     """The record's body is a schedule's event. As on Lambda, any failure is retried, up to `max_attempts` in all."""
     try:
         wire_class(router.source)(router, None).answer_call(parse(as_text(record.body)), invocation)
     except Exception as error:
-        if not invocation.failures:
+        if not failures:
             log_background_failure(error)
-        failures = [
-            as_final(failure._replace(record=record), record.deliveries, time.time())
-            for failure in invocation.failures[-1:]
+        letters = [
+            as_final(failure._replace(record=record), record.deliveries, time.time()) for failure in failures[-1:]
         ]
         is_last_attempt = record.deliveries >= router.source.values()["max_attempts"]
-        if not (is_last_attempt and leases.try_to("store a dead letter", leases.feed.dead_letter, failures)):
+        if not (is_last_attempt and leases.try_to("store a dead letter", leases.feed.dead_letter, letters)):
             leases.retry([Redelivery(record, TICK_RETRY_SECONDS * min(record.deliveries, 10), has_run=True)])
             return
     leases.acknowledge([record])

@@ -15,7 +15,7 @@ from routed.runtime.aws.wiring import Wiring, destination_id
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import metric_lines
 from routed.runtime.notes import Notes
-from routed.runtime.provider import Claim, Outgoing
+from routed.runtime.provider import Claim, Failure, Outgoing
 from routed.runtime.timing import Deadline
 from routed.runtime.watchdog import watchdog
 
@@ -54,6 +54,9 @@ class Aws:
 
     def note_published(self, messages: Sequence[Outgoing]) -> None:
         """The test harness overrides this, to learn what was given to a publisher."""
+
+    def note_failure(self, failure: Failure) -> None:
+        """The test harness overrides this, to learn of each failed attempt."""
 
     def note_committed(self, actions: Sequence[Any]) -> None:
         """The test harness overrides this, to learn what a `Transaction` has committed."""

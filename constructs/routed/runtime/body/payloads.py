@@ -43,6 +43,18 @@ _MARKERS = (
     "s3:TestEvent",
     '"eventSource"',
 )
+_ENVELOPE_FIELDS = """
+    version id detail-type source account time region resources detail replay-name Records
+    Type MessageId TopicArn Subject Message Timestamp SignatureVersion Signature SigningCertURL UnsubscribeURL
+    SubscribeURL Token MessageAttributes SequenceNumber
+    timestamp requestContext requestPayload responseContext responsePayload
+    messageType owner logGroup logStream subscriptionFilters logEvents policyLevel
+    Service Event Time Bucket RequestId HostId
+    eventID eventName eventVersion eventSource eventSourceARN awsRegion dynamodb userIdentity recordFormat tableName
+    messageId receiptHandle body attributes messageAttributes md5OfBody md5OfMessageAttributes
+    kinesisSchemaVersion partitionKey sequenceNumber data approximateArrivalTimestamp invokeIdentityArn encryptionType
+"""
+"""The fields at the top of the envelopes that `envelope_of` knows."""
 _ERRORS_SHOWN = 5
 
 
@@ -67,7 +79,11 @@ class PayloadReader:
         self.takes_array = bool(self.raw_type) or self.traits.takes_array
         self.safe_length = MAX_ERRORS // self.traits.errors_per_object
         """A shorter text cannot have too many errors."""
-        self.refuses_envelopes = bool(self.traits.top_names) and not takes_envelopes
+        self._refuses_envelopes = bool(self.traits.top_names) and not takes_envelopes
+        self.could_pass_envelope = self._refuses_envelopes and not self.traits.requires_field_outside(
+            _ENVELOPE_FIELDS.split()
+        )
+        """Whether a body must be searched for envelopes first. Otherwise that waits until validation has failed."""
         self._key = key
         self._transport_fields: dict[Any, FieldPath] = {name: (name,) for name in TRACE_FIELDS}
         self._transport_fields |= {name: key[: index + 1] for index, name in enumerate(key)}
@@ -82,8 +98,8 @@ class PayloadReader:
             return self._raw_payload(text if body is None else body) if self.raw_type else parse(text)
         if self.forbidden_fields:
             text = self._without(self.forbidden_fields, text)
-        if self.refuses_envelopes and may_be_envelope(text):
-            self._refuse_envelope(parse(text))
+        if self.could_pass_envelope:
+            self._refuse_envelope(text)
         validator = self.validator
         if len(text) >= self.safe_length and self.could_have_too_many_errors(text):
             validator = self._validator_for_large(within_limits(text))
@@ -117,6 +133,8 @@ class PayloadReader:
         errors = first_errors(error, depth)
         if any(details["type"] == "json_invalid" and not details["loc"] for details in errors):
             parse(text)  # It raises a rejection that names the cause.
+        if self._refuses_envelopes:
+            self._refuse_envelope(text)
         refused_fields = set()
         for details in errors:
             name = details["loc"][-1] if details["loc"] else None
@@ -182,8 +200,9 @@ class PayloadReader:
             value = value[name]
         return True
 
-    def _refuse_envelope(self, value: Any) -> None:
+    def _refuse_envelope(self, text: str) -> None:
         """A model that shares a field with an envelope, such as `id`, would pass on it and miss the real payload."""
+        value = parse(text) if may_be_envelope(text) else None
         for element in value if isinstance(value, list) else [value]:
             envelope = envelope_of(element)
             if envelope and set(envelope.fields).isdisjoint(self.traits.top_names or ()):
@@ -253,10 +272,7 @@ class Envelope(NamedTuple):
 
 def may_be_envelope(text: str) -> bool:
     """Return False, quickly, for most texts that `envelope_of` would not recognize."""
-    for marker in _MARKERS:  # noqa: SIM110
-        if marker in text:
-            return True
-    return False
+    return any(marker in text for marker in _MARKERS)
 
 
 def envelope_of(value: Any) -> Envelope | None:

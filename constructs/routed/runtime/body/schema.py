@@ -1,7 +1,7 @@
 """Reads a model's core schema, and builds validators and serializers from changed copies of it."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 Node = Mapping[str, Any]
@@ -73,6 +73,15 @@ class Traits:
         is_declared = any(name in top.fields for top in self._top_objects)
         return "forbid" in extras and "allow" not in extras and self._takes_only_objects and not is_declared
 
+    def requires_field_outside(self, names: Collection[str]) -> bool:
+        """Return whether a body with no other fields than these is certain to fail, with no validator having run."""
+
+        def does_require(top: _TopObject) -> bool:
+            inside = [field for name, field in top.fields.items() if name in names]
+            return any(_is_required(field) and field not in inside for field in top.fields.values())
+
+        return self._takes_only_objects and not self.has_code and all(map(does_require, self._top_objects))
+
     def _tops(
         self, node: Node, extra: str | None = None, in_list: bool = False, through_code: bool = False
     ) -> Iterator[_TopObject | None]:
@@ -124,6 +133,10 @@ def schemas_in(schema: Any) -> Iterator[Node]:
             pending += [value for name, value in node.items() if name not in _NOT_SCHEMAS]
         elif isinstance(node, dict):
             pending += node.values()
+
+
+def _is_required(field: Node) -> bool:
+    return bool(field["schema"]["type"] != "default" and field.get("required", True) and field.get("init", True))
 
 
 def _is_nested_list(node: Node) -> bool:

@@ -23,6 +23,9 @@ from routed.runtime.route.layers import (
 )
 from routed.runtime.route.services import Services, with_services
 
+Tags = tuple[str, ...]
+"""The values of the key fields that choose one route. An EventBridge event has two: its detail type and its source."""
+
 
 class CompiledRoute:
     """Its parts are built on first use, so that a cold start pays only for the routes that it meets."""

@@ -244,8 +244,9 @@ def _handler_caller(handler: Handler) -> Call:
         return lambda message, lane: call_with_arguments(construct(target, message, lane).handle, message, lane)
     if handler.arguments == (Argument(PAYLOAD, None),):
         return lambda message, lane: target(message.payload)
-    if handler.arguments == (Argument(PAYLOAD, None), Argument(CONTEXT, None)):
-        return lambda message, lane: target(message.payload, lane.invocation.context)
+    if len(handler.arguments) == 2 and all(keyword is None for _, keyword in handler.arguments):
+        first, second = (_getter(role) for role, _ in handler.arguments)
+        return lambda message, lane: target(first(message, lane), second(message, lane))
     return partial(call_with_arguments, target)
 
 

@@ -15,10 +15,7 @@ from routed.registry.layout import FieldPath, value_at
 from routed.runtime.body.decoding import may_lose_digits
 from routed.runtime.body.payloads import first_errors, may_be_envelope
 from routed.runtime.message import Message
-from routed.runtime.route.compiled import CompiledRoute
-
-Tags = tuple[str, ...]
-"""The values of the key fields that choose one route. An EventBridge event has two: its detail type and its source."""
+from routed.runtime.route.compiled import CompiledRoute, Tags
 
 
 class OnePassReader:
@@ -39,7 +36,7 @@ class OnePassReader:
         self._most_limited_reader = min(readers, key=lambda reader: reader.safe_length, default=None)
         """The reader whose model can make the most errors of a text, and so allows the shortest one unchecked."""
         self._has_decimal = any(reader.traits.has_decimal for reader in readers)
-        self._refuses_envelopes = any(reader.refuses_envelopes for reader in readers)
+        self._could_pass_envelope = any(reader.could_pass_envelope for reader in readers)
         self._definitions: dict[str, Any] = {}
         union = self._union(self._routes, key_fields) if self._routes else core_schema.none_schema()
         self._validator = SchemaValidator(core_schema.definitions_schema(union, list(self._definitions.values())))
@@ -71,7 +68,7 @@ class OnePassReader:
             limited is None
             or (len(text) >= limited.safe_length and limited.could_have_too_many_errors(text))
             or (self._has_decimal and may_lose_digits(text))
-            or (self._refuses_envelopes and may_be_envelope(text))
+            or (self._could_pass_envelope and may_be_envelope(text))
         )
 
     def _route_that_refused(self, error: ValidationError) -> CompiledRoute | None:

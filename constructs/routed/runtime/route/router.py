@@ -4,7 +4,7 @@ import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import isfunction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from routed.registry.delivery import Reject, rejection
 from routed.registry.layout import FieldPath, Layout
@@ -23,8 +23,10 @@ from routed.runtime.body.keys import key_in, key_in_body, may_have_field, no_rou
 from routed.runtime.grouping import grouped
 from routed.runtime.message import Message
 from routed.runtime.record import Record
-from routed.runtime.route.compiled import CompiledRoute, Routed
-from routed.runtime.route.one_pass import OnePassReader, Tags
+from routed.runtime.route.compiled import CompiledRoute, Routed, Tags
+
+if TYPE_CHECKING:
+    from routed.runtime.route.one_pass import OnePassReader
 
 log = logging.getLogger("routed")
 Contents = list[tuple[str, Any]]
@@ -47,8 +49,9 @@ class RouteTable:
 
     def get_or_reject(self, key: Hashable) -> CompiledRoute | None:
         """Return the route for a message's key, or None if the user chose to drop that key. Otherwise raise Reject."""
-        route = self.get(key)
-        if route is not None or key in self.ignored:
+        if key in self.ignored:
+            return None
+        if route := self._routes.get(key, self._catch_all):
             return route
         if self.discards_unknown and isinstance(key, str) and not self._is_typo(key):
             log.warning('Discarded a message with the unknown key "%s".', showable(key))
@@ -155,7 +158,7 @@ class Router:
             message.payload = route.reader.read(text, message.body)
             return [(route, message)]
         if route not in self._payload_readers:
-            self._payload_readers[route] = OnePassReader({(): route}, [], self.payload_field)
+            self._payload_readers[route] = self._one_pass_reader({(): route}, [])
         if self._payload_readers[route].read(message, text) is None:
             message.payload = route.reader.read(route.reader.text_at(text, self.payload_field))
         return [(route, message)]
@@ -172,10 +175,15 @@ class Router:
         return may_have_field(self.key_fields[0][-1], text)
 
     @cached_property
-    def _key_and_payload_reader(self) -> OnePassReader:
+    def _key_and_payload_reader(self) -> "OnePassReader":
         routes = {self.tags(route): route for route in self.table.keyed.values()}
         wanted = {tags: route for tags, route in routes.items() if tags[0] not in self.table.ignored}
-        return OnePassReader(wanted, self.key_fields, self.payload_field)
+        return self._one_pass_reader(wanted, self.key_fields)
+
+    def _one_pass_reader(self, routes: Mapping[Tags, CompiledRoute], key_fields: list[FieldPath]) -> "OnePassReader":
+        from routed.runtime.route.one_pass import OnePassReader
+
+        return OnePassReader(routes, key_fields, self.payload_field)
 
     def _route_unreadable(self, message: Message, problem: Reject) -> list[Routed]:
         """Raise `problem`, unless the message's key is dropped or its handler takes the body as text or bytes."""

@@ -156,7 +156,7 @@ def send_parcels_before_failure(lane: Lane) -> None:
 
 
 def send_parcels(*lanes: Lane) -> None:
-    if any(lane.parcels for lane in lanes):
+    if lanes[0].invocation.publishers.need_parcels:
         from routed.runtime.settle import sends
 
         sends.send_parcels(lanes)

@@ -18,6 +18,8 @@ def send_parcels(lanes: Sequence[Lane]) -> None:
     for lane in lanes:
         taken, lane.parcels, lane.messages_waiting = lane.parcels, [], 0
         parcels += taken
+    if not parcels:
+        return
     for parcel in parcels:
         if not any(parcel in entry.gates for entry in parcel.entries):  # Its records will run again.
             parcel.discard()
@@ -55,7 +57,7 @@ def _send_messages(invocation: Invocation, parcels: list[Parcel]) -> dict[Parcel
 
 def _fail_records(invocation: Invocation, parcel: Parcel, error: NotSent, is_shared: bool) -> None:
     invocation.ledger.release_claims(*parcel.entries)
-    if all(entry.state in (FAILED, STORED) and entry.failure for entry in parcel.entries):
+    if all(entry.state in (FAILED, STORED) for entry in parcel.entries):
         log.error("What a failed message had published before its failure is not sent: %s", error)
     entries = [entry for entry in parcel.entries if entry.is_undecided]
     if not entries:

@@ -88,6 +88,7 @@ class _BatchRun:
             if not self._has_open_services():
                 break
         self._end_transaction()
+        self._errors.clear()  # Their tracebacks point back here, and that cycle would keep the payloads in memory.
 
     def _validate(self, waiting: deque[Entry], count: int) -> list[Entry]:
         """If one message of a record is invalid, the record has failed, and none of them runs."""

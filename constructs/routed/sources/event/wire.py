@@ -16,8 +16,7 @@ from routed.runtime.message import Message
 from routed.runtime.provider import Outgoing
 from routed.runtime.queue_wire import QueueMessage, QueueRouter, SqsWire
 from routed.runtime.record import Record
-from routed.runtime.route.compiled import CompiledRoute, Routed
-from routed.runtime.route.one_pass import Tags
+from routed.runtime.route.compiled import CompiledRoute, Routed, Tags
 from routed.runtime.wire import Match, SavedMessage, detail_type, is_whole_bus_event
 from routed.sources.event import Event
 

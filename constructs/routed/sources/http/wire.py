@@ -58,6 +58,9 @@ class HttpMessage(Message):
         """These are only the headers of a trace. Middleware that logs attributes must not get the caller's token."""
         return {name: value for name in TRACE_FIELDS if (value := self.body.header(name))}
 
+    def attribute(self, name: str) -> str | None:
+        return self.body.header(name) if name in TRACE_FIELDS else None
+
     @property
     def sent_value(self) -> Any:
         """All that the caller sent, so that it is masked in errors."""
