@@ -15,7 +15,7 @@ from routed.cdk.build import FunctionBuild
 from routed.cdk.resolution import arn_of_key
 from routed.cdk.retention import RETENTION_ORDER
 from routed.cdk.stack import OutboxTable, StackResources
-from routed.outbox.dynamo.items import INDEX, PARTITION_KEY, SHARD, SORT_KEY, TURN
+from routed.outbox.dynamo.items import INDEX, INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY
 from routed.plan.function import FunctionPlan
 from routed.registry.outbox import MAX_SWEEP_MINUTES, SWEEP
 from routed.runtime.aws.outputs import OUTBOX_DESCRIPTION
@@ -100,5 +100,5 @@ def _new_table(build: FunctionBuild) -> dynamodb.Table:
             point_in_time_recovery_enabled=True
         ),
     )
-    table.add_global_secondary_index(index_name=INDEX, partition_key=text(SHARD), sort_key=text(TURN))
+    table.add_global_secondary_index(index_name=INDEX, partition_key=text(SHARD), sort_key=text(INDEX_KEY))
     return table

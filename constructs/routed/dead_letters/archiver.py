@@ -137,7 +137,7 @@ def _archive_queue(
         return None
 
     with ThreadPoolExecutor(sqs.MAX_ENTRIES) as pool:
-        # A redrive reads the archive first. So FIFO messages are stored one at a time, and never ahead of their turn.
+        # A redrive reads the archive first. So FIFO messages are stored one at a time, and never out of order.
         to_bucket = Redriver(lambda letters: list(pool.map(put, letters)), 1 if is_fifo else sqs.MAX_ENTRIES)
         result = redrive(store, to_bucket, is_due)
     log.info("Archived %d dead letters of %s.", result.removed, arn)

@@ -14,22 +14,22 @@ from routed.runtime.logs import log
 def sweep(store: Store, invocation: Invocation, seconds: float | None = None) -> dict[str, Any]:
     """Send until nothing is due, or until the invocation's time or `seconds` are over.
 
-    Destinations take turns, page by page, so one that fails or has a backlog does not hold back the others.
+    It sends one page for each destination, round after round. So one that fails or has a backlog holds back no other.
     """
     assert invocation.provider is not None
     relay, lane, now = Relay(invocation), invocation.lanes[0], microseconds(invocation.provider.now())
-    turns = deque(store.sweep(address, now, relay.send) for address in relay.destinations)
+    unfinished = deque(store.sweep(address, now, relay.send) for address in relay.destinations)
     reason = None
-    while turns and lane.may_start() and (seconds is None or invocation.deadline.seconds_spent() < seconds):
-        pages = turns.popleft()
+    while unfinished and lane.may_start() and (seconds is None or invocation.deadline.seconds_spent() < seconds):
+        pages = unfinished.popleft()
         try:
             next(pages)
         except StopIteration:
             continue
         except Exception as error:
-            reason = log_failure("A part of the outbox could not be swept", error)
+            reason = log_failure("The rows of a destination could not be swept", error)
             continue
-        turns.append(pages)
+        unfinished.append(pages)
 
     times = [time for time in (store.earliest(), relay.oldest_unsent) if time is not None]
     next_at = min(times, default=None)
@@ -38,4 +38,4 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
     if relay.sent_count:
         log.info("Rows that the sweep sent: %d.", relay.sent_count)
     next_seconds = None if next_at is None else next_at / SECOND
-    return {"sent": relay.sent_count, "is_done": not turns, "next_at": next_seconds, "error": reason}
+    return {"sent": relay.sent_count, "is_done": not unfinished, "next_at": next_seconds, "error": reason}

@@ -1,5 +1,5 @@
 """The code that runs messages, on Lambda and in the worker.
 
 A host turns what it receives into records, and calls `settle.process`. There, `route` finds each record's handler, and
-an inbox acknowledges, retries or dead-letters the record.
+the `ledger` says which records are final. The others are retried or dead-lettered through an inbox.
 """

@@ -298,11 +298,11 @@ class Harness:
         __tracebackhide__ = True
         triggers, key = self._triggers(source)
         with self._run_and_check():
-            outcomes = [
+            results = [
                 redrive(trigger.store(), trigger.redriver(), lambda letter: key in (None, letter.key))
                 for trigger in triggers
             ]
-        return sum(outcome.removed + outcome.kept.total() for outcome in outcomes)
+        return sum(result.removed + result.kept.total() for result in results)
 
     def published(self, source: str | Source) -> list[Any]:
         """Return what handlers have published to a source, in order, as the models that they published."""

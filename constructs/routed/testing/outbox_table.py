@@ -6,7 +6,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from routed.outbox.dynamo.items import PARTITION_KEY, SHARD, SORT_KEY, TURN, Item
+from routed.outbox.dynamo.items import INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY, Item
 
 OUTBOX_TABLE = "outbox"
 _Key = tuple[str, str]
@@ -35,7 +35,7 @@ class FakeOutboxTable:
                 if kind == "Put":
                     self._add(fields["Item"])
                 elif kind == "Update":
-                    self._add(old | {TURN: fields["ExpressionAttributeValues"][":new"]})
+                    self._add(old | {INDEX_KEY: fields["ExpressionAttributeValues"][":new"]})
 
     def batch_write_item(self, RequestItems: dict[str, Any]) -> Any:
         for request in RequestItems[OUTBOX_TABLE]:
@@ -62,7 +62,7 @@ class FakeOutboxTable:
         if fields["TableName"] != OUTBOX_TABLE:
             return self._conditions_hold()
         item, values = self.items.get(_key_of(fields["Key"]), {}), fields["ExpressionAttributeValues"]
-        return bool(item.get("id") == values[":id"] and item[TURN] == values.get(":old", item[TURN]))
+        return bool(item.get("id") == values[":id"] and item[INDEX_KEY] == values.get(":old", item[INDEX_KEY]))
 
     def _add(self, item: Item) -> None:
         self.items[_key_of(item)] = item
@@ -82,4 +82,4 @@ def _key_of(item: Item) -> _Key:
 
 
 def _entry_of(item: Item) -> tuple[str, str, _Key]:
-    return item[SHARD]["S"], item[TURN]["S"], _key_of(item)
+    return item[SHARD]["S"], item[INDEX_KEY]["S"], _key_of(item)

@@ -76,7 +76,7 @@ class ShardPoller:
         shard.free_at += self._cloud.last_duration
         if failed is None:
             half = max(len(records) // 2, 1)
-            shard.unfinished += [batch._replace(records=part) for part in (records[half:], records[:half]) if part]
+            shard.unfinished += [batch._replace(records=some) for some in (records[half:], records[:half]) if some]
         elif failed:
             first_failure = min(map(ids.index, failed))
             shard.unfinished.append(batch._replace(records=records[first_failure:]))

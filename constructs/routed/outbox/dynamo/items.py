@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from routed.outbox.rows import Row
 
 PARTITION_KEY, SORT_KEY = "pk", "sk"
-INDEX, SHARD, TURN = "due", "shard", "turn"
+INDEX, SHARD, INDEX_KEY = "due", "shard", "turn"
+"""The index, and the attributes that are its partition key and its sort key."""
 SHARDS = [str(number) for number in range(8)]
 Item = dict[str, Any]
 
@@ -31,7 +32,7 @@ class IndexKey(NamedTuple):
 
     @classmethod
     def of(cls, item: Item) -> "IndexKey":
-        destination_hash, try_at, serial = item[TURN]["S"].split("#")
+        destination_hash, try_at, serial = item[INDEX_KEY]["S"].split("#")
         return cls(destination_hash, int(try_at), int(serial))
 
     @property
@@ -71,7 +72,7 @@ def item_of(row: Row, try_at: int) -> Item:
     return {
         **key_of(row, is_claimed=False),
         SHARD: {"S": shard},
-        TURN: IndexKey(hash_of(row.destination), try_at, row.serial).value,
+        INDEX_KEY: IndexKey(hash_of(row.destination), try_at, row.serial).value,
         "id": {"S": row.id},
         "fields": {"S": json.dumps(fields, separators=(",", ":"))},
         "body": {"B": row.body},

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any, cast
 
 from routed.outbox.dynamo.commit import LEASE, commit
-from routed.outbox.dynamo.items import SHARDS, TURN, IndexKey, Item, hash_of, key_in, key_of, key_of_timer, row_in
+from routed.outbox.dynamo.items import INDEX_KEY, SHARDS, IndexKey, Item, hash_of, key_in, key_of, key_of_timer, row_in
 from routed.outbox.dynamo.table import ROWS_PER_TRANSACTION, Table, cancellation_codes, holds
 from routed.outbox.dynamo.transaction import Transaction
 from routed.outbox.rows import Change, Row, microseconds
@@ -131,13 +131,13 @@ class DynamoStore:
         row, place = row_in(item), {"TableName": self._table.name, "Key": key_in(item)}
         new_key, index_key = key_of(row, is_claimed=True), IndexKey.of(item)._replace(try_at=try_at).value
         if new_key != key_in(item):
-            moved = item | new_key | {TURN: index_key}
+            moved = item | new_key | {INDEX_KEY: index_key}
             return [{"Delete": place | holds(row.id)}, {"Put": {"TableName": self._table.name, "Item": moved}}]
         update = {
-            "UpdateExpression": "SET #turn = :new",
-            "ConditionExpression": "id = :id AND #turn = :old",
-            "ExpressionAttributeNames": {"#turn": TURN},
-            "ExpressionAttributeValues": {":id": item["id"], ":old": item[TURN], ":new": index_key},
+            "UpdateExpression": "SET #index_key = :new",
+            "ConditionExpression": "id = :id AND #index_key = :old",
+            "ExpressionAttributeNames": {"#index_key": INDEX_KEY},
+            "ExpressionAttributeValues": {":id": item["id"], ":old": item[INDEX_KEY], ":new": index_key},
         }
         return [{"Update": place | update}]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from routed.outbox.dynamo.items import INDEX, PARTITION_KEY, SHARD, SORT_KEY, TURN, IndexKey, Item
+from routed.outbox.dynamo.items import INDEX, INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY, IndexKey, Item
 from routed.outbox.store import OutboxError
 from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.sending import CALLS_AT_ONCE, RETRY_PAUSES
@@ -25,8 +25,8 @@ class Table:
 
     def for_each(self, function: Callable[[Any], T], values: Sequence[Any]) -> list[T]:
         """Call a function for each value, several at once."""
-        parts = _in_parts(values, CALLS_AT_ONCE)
-        return [result for part in parts for result in self._provider.aws.in_parallel(function, part)]
+        chunks = _in_chunks(values, CALLS_AT_ONCE)
+        return [result for chunk in chunks for result in self._provider.aws.in_parallel(function, chunk)]
 
     def transact(self, actions: list[Item]) -> None:
         """botocore adds a token, so its own retries cannot commit twice."""
@@ -65,8 +65,8 @@ class Table:
             answer = self._call(
                 "query",
                 IndexName=INDEX,
-                KeyConditionExpression="#shard = :partition AND #turn BETWEEN :first AND :last",
-                ExpressionAttributeNames={"#shard": SHARD, "#turn": TURN},
+                KeyConditionExpression="#shard = :partition AND #index_key BETWEEN :first AND :last",
+                ExpressionAttributeNames={"#shard": SHARD, "#index_key": INDEX_KEY},
                 ExpressionAttributeValues={":partition": {"S": shard}, ":first": first.value, ":last": last.value},
                 Limit=page_size,
                 **start,
@@ -78,7 +78,7 @@ class Table:
             start = {"ExclusiveStartKey": answer["LastEvaluatedKey"]}
 
     def delete_all(self, keys: list[Item]) -> None:
-        self.for_each(self._delete_part, _in_parts(keys, _MAX_DELETES))
+        self.for_each(self._delete_chunk, _in_chunks(keys, _MAX_DELETES))
 
     def delete_all_if(self, keys_and_ids: list[tuple[Item, str]]) -> None:
         """Delete the items that still hold the rows with these ids."""
@@ -86,17 +86,17 @@ class Table:
         def delete(key_and_id: tuple[Item, str]) -> list[Item]:
             return [{"Delete": {"TableName": self.name, "Key": key_and_id[0], **holds(key_and_id[1])}}]
 
-        def delete_part(part: list[tuple[Item, str]]) -> None:
+        def delete_chunk(chunk: list[tuple[Item, str]]) -> None:
             try:
-                self.transact_for_each(part, delete)
+                self.transact_for_each(chunk, delete)
             except Exception as error:
                 if "TransactionConflict" not in cancellation_codes(error):
                     raise
-                for key, row_id in part:  # A handler is changing one of them. The others must not be sent again.
+                for key, row_id in chunk:  # A handler is changing one of them. The others must not be sent again.
                     with suppress(Exception):
                         self.delete_if(key, row_id)
 
-        self.for_each(delete_part, _in_parts(keys_and_ids, ROWS_PER_TRANSACTION))
+        self.for_each(delete_chunk, _in_chunks(keys_and_ids, ROWS_PER_TRANSACTION))
 
     def delete_if(self, key: Item, row_id: str) -> Item | None:
         """Delete the item with this key if it holds this row, and return it."""
@@ -108,7 +108,7 @@ class Table:
             raise
         return item
 
-    def _delete_part(self, keys: list[Item]) -> None:
+    def _delete_chunk(self, keys: list[Item]) -> None:
         requests = {self.name: [{"DeleteRequest": {"Key": key}} for key in keys]}
         for seconds in RETRY_PAUSES:
             requests = self._provider.call("dynamodb", "batch_write_item", RequestItems=requests).get(
@@ -123,7 +123,7 @@ class Table:
         return self._provider.call("dynamodb", operation, TableName=self.name, **params)
 
 
-def _in_parts(values: Sequence[T], size: int) -> list[list[T]]:
+def _in_chunks(values: Sequence[T], size: int) -> list[list[T]]:
     return [list(values[start : start + size]) for start in range(0, len(values), size)]
 
 

@@ -54,9 +54,9 @@ class Document(NamedTuple):
     value: Any
     long_numbers: Sequence[LongNumber] = ()
 
-    def json(self, part: Any) -> str:
-        """Write the value, or any part of it, as JSON with all its digits."""
-        return _exact_json(part) if self.long_numbers else to_json(part).decode()
+    def json(self, value: Any) -> str:
+        """Write its value, or any value inside that, as JSON with all its digits."""
+        return _exact_json(value) if self.long_numbers else to_json(value).decode()
 
 
 def text_of(body: str | bytes) -> str:

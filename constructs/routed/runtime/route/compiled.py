@@ -28,7 +28,7 @@ Tags = tuple[str, ...]
 
 
 class CompiledRoute:
-    """Its parts are built on first use, so that a cold start pays only for the routes that it meets."""
+    """Its reader and its layers are built on first use, so that a cold start pays only for the routes that it meets."""
 
     prepare_call: Callable[[Message], None] | None = None
     """A router may set this. It runs just before the handler, on the same thread."""

@@ -46,10 +46,10 @@ class BlobRouter(QueueRouter):
         for index, (key, blob) in enumerate(_changes(parse(text))):
             if key in self.table.ignored:
                 continue
-            message.known_key = key  # If the part is rejected, the log shows its key.
+            message.known_key = key  # If the element is rejected, the log shows its key.
             if route := self._narrowest_route(key, blob["key"]):
-                part = message.element(index, to_json(blob).decode(), key)
-                yield from self.validate(route, part, part.body)
+                element = message.element(index, to_json(blob).decode(), key)
+                yield from self.validate(route, element, element.body)
             elif self._may_drop(message, key, blob["key"]):
                 log.info("No route subscribes to this object.")
             else:
