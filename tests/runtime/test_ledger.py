@@ -52,7 +52,7 @@ def handle(ledger, entry, gate=None, claim=None):
     if claim:
         ledger.add_claim(entry, claim)
         ledger.note_result(entry, claim, None)
-    ledger.handled(entry)
+    ledger.mark_handled(entry)
 
 
 def test_a_record_is_done_when_its_gates_have_passed_and_the_earlier_ones_are_final():
@@ -86,7 +86,9 @@ def test_a_key_that_cannot_be_completed_keeps_the_later_records_for_another_deli
 
 def test_only_the_ledger_changes_a_state_or_ends_a_claim():
     package = Path(routed.__file__).parent
-    changes = r"\.(state|leads|is_held|claims) [+]?= |\.gates\.(add|discard|clear)|claim\.(complete|release)\b"
+    changes = (
+        r"\.(state|earlier_are_final|is_held|claims) [+]?= |\.gates\.(add|discard|clear)|claim\.(complete|release)\b"
+    )
     files = [file.name for file in package.rglob("*.py") if re.search(changes, file.read_text())]
     assert files == ["ledger.py"]
 
@@ -252,3 +254,92 @@ def test_what_a_held_record_has_published_is_not_sent():
     harness.advance(timedelta(minutes=5))
     assert [item.id for item in harness.published("out")] == ["first", "second"]
     assert len(harness.published("audit")) == 1
+
+
+def test_no_key_of_an_array_is_completed_after_one_that_could_not_be():
+    ledger, [entry] = one_group(1)
+    first, second = Key("first", can_complete=False), Key("second")
+    ledger.start(entry)
+    for key in (first, second):
+        ledger.add_claim(entry, key)
+        ledger.note_result(entry, key, None)
+    assert second.ended is None
+
+
+def test_a_duplicate_is_final_only_when_the_message_that_it_repeats_is():
+    ledger = Ledger([Record(None), Record(None)])
+    first, duplicate = ledger.entries
+    handle(ledger, first, gate="sends", claim=Key("k"))
+    ledger.start(duplicate)
+    assert ledger.find_duplicate(duplicate, "k")
+    ledger.mark_handled(duplicate)
+    assert ledger.unsettled() == [first, duplicate]
+    ledger.pass_gate([first], "sends")
+    assert ledger.unsettled() == []
+
+
+def test_a_stored_record_does_not_let_those_behind_it_pass_a_failure_in_the_next_round():
+    ledger, (first, stored, third) = one_group(3)
+    ledger.store(stored)
+    for _ in range(2):
+        ledger.run_again(ledger.unsettled())
+        ledger.fail(first, Failure(first.record, None, ConnectionError(), ""))
+        assert not ledger.start(third)
+
+
+def test_a_transaction_that_middleware_retries_does_not_overtake_the_one_that_it_rolled_back():
+    registry, committed, tries = EventRegistry(), [], []
+
+    def transaction():
+        work = []
+        yield work
+        committed.extend(work)
+
+    @registry.use
+    def retrying(delivery, call_next):
+        try:
+            return call_next()
+        except ConnectionError:
+            return call_next()
+
+    def handler(item: Item, work: list):
+        tries.append(item.id)
+        if tries == ["a", "b"]:
+            raise ConnectionError
+        work.append(item.id)
+
+    registry.provide(list, transaction, scope="invocation")
+    registry.register("K", handler, source=Queue("q", fifo=True))
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", Item(id="a"), Item(id="b"), group="g")
+    harness.advance(timedelta(minutes=5))
+    assert committed == ["a", "b"]
+
+
+def test_a_decorator_that_hangs_after_a_rejection_makes_no_second_dead_letter():
+    registry = EventRegistry()
+
+    @registry.wrap
+    def hanging(handler):
+        def wrapper(event, context):
+            handler(event, context)
+            harness.spend(60)
+
+        return wrapper
+
+    @registry.on(Queue("q", fifo=True, max_attempts=1, retry_for=0), "K")
+    def handler(item: Item):
+        raise Reject("no")
+
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", Item(id="1"))
+    harness.advance(timedelta(hours=1))
+    assert [failure.reason for failure in harness.failures] == ["no"]
+
+
+def test_a_handler_that_returns_after_its_record_has_failed_changes_nothing():
+    ledger, [entry] = one_group(1)
+    ledger.start(entry)
+    ledger.fail(entry, Failure(entry.record, None, ConnectionError(), ""))
+    ledger.mark_handled(entry)
+    assert entry.state == FAILED

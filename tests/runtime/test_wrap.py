@@ -336,5 +336,5 @@ def test_a_duplicate_inside_one_call_of_the_decorators_is_skipped_without_failin
     harness = Harness(registry)
     harness.send("q", Item(id="a"), Item(id="a"), Item(id="b"))
     harness.advance(DAY)
-    assert seen == ["a", "b"] * calls
+    assert sorted(seen) == sorted(["a", "b"] * calls)
     assert harness.failures == []

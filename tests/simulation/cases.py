@@ -18,6 +18,8 @@ class Sent(NamedTuple):
     group: int = 0
     route: int = 0
     minute: int = 0
+    mixes_routes: bool = False
+    """Whether the elements of its array go to the routes in turn."""
 
 
 class Fault(NamedTuple):
@@ -92,11 +94,12 @@ class Case:
         """Yield the number of each element, its message, and what its handler does. Numbers rise in sending order."""
         for index, sent in enumerate(self.messages):
             for place, does in enumerate(sent.does[:1] if self.source == "change" else sent.does):
+                own = sent._replace(route=sent.route + place) if sent.mixes_routes else sent
                 can_do = {
-                    "fail commit": self.route_of(sent).takes_transaction,
+                    "fail commit": self.route_of(own).takes_transaction,
                     "fail send": self.when in ("now", "success"),  # With an outbox, its row would stay for ever.
                 }
-                yield 10 * index + place, sent, does if can_do.get(does, True) else "ok"
+                yield 10 * index + place, own, does if can_do.get(does, True) else "ok"
 
 
 HEALTHY = ("ok", "publish nothing", "publish nothing", "slow", "retry once")
@@ -115,7 +118,8 @@ def draw(seed):
     def draw_message(bad_share):
         does = ["ok"] * sometimes(0.2, 2, 3, 4, otherwise=1)
         does[dice.randrange(len(does))] = sometimes(bad_share, *BAD) or sometimes(0.4, *HEALTHY, otherwise="ok")
-        return Sent(tuple(does), sometimes(0.4, 1, 2, otherwise=0), dice.randrange(2), sometimes(0.1, 3, otherwise=0))
+        group, minute = sometimes(0.4, 1, 2, otherwise=0), sometimes(0.1, 3, otherwise=0)
+        return Sent(tuple(does), group, dice.randrange(2), minute, mixes_routes=dice.random() < 0.3)
 
     bad_share = dice.choice([0, 0, 0.1, 0.3])
     messages = [draw_message(bad_share) for _ in range(dice.choice([2, 3, 4, 6, 12]))]

@@ -58,9 +58,14 @@ def a_groups_last_effect_is_its_last_messages(model):
 
 
 def no_message_overtakes_another(model):
-    for name in ("effects", "announced") if model.handlers_keep_order else ():
-        if name == "announced" and model.case.destination == "standard":
-            continue
+    case, names = model.case, []
+    if model.handlers_keep_order:
+        names.append("effects")
+    if case.destination != "standard" and (
+        model.handlers_keep_order or not (case.when == "now" or case.has_flaky_settling)
+    ):
+        names.append("announced")
+    for name in names:
         firsts = list(dict.fromkeys(getattr(model.history, name)))
         for group in model.groups():
             seen = [number for number in firsts if number in group]
@@ -80,6 +85,11 @@ def a_message_is_dead_lettered_only_for_its_own_failure(model):
 def _may_lose_its_attempts(model):
     """These are the manual's cases in which a healthy message that fails can become a dead letter."""
     case = model.case
+    # On a queue, a crash counts twice: for the delivery that crashed, and for the one that finds its note.
+    setbacks = sum(2 if fault.how == "crash" else 1 for fault in model.history.faults)
+    setbacks += ("retry once" in model.does.values()) + (case.wrap == "leaves one out once")
+    if setbacks >= 5:  # It has had its attempts.
+        return True
     has_outage = case.outage in ("database", "destination")
     if has_outage and (case.is_long_outage or model.history.faults):  # Together they can outlast `retry_for`.
         return True

@@ -1,5 +1,6 @@
 """Runs drawn cases, and reports one that breaks a promise."""
 
+import sys
 from traceback import format_exc
 
 from tests.simulation import world
@@ -25,5 +26,7 @@ def report_on(seed):
     evidence = broken_by(case).get(promise, broken[promise])  # With threads, a case may not fail on every run.
     return (
         f"Seed {seed} breaks {promise}: {evidence[0]}\n{case!r}\n"
-        f"To replay it, run SIMULATION_SEED={seed} pytest tests/simulation -k drawn. To keep it, add it to FOUND."
+        "In the evidence, 21 stands for element 1 of message 2. Both count from 0.\n"
+        f"To replay it, run: SIMULATION_SEED={seed} {sys.executable} -m pytest tests/simulation -k drawn\n"
+        "To keep it, add the case to FOUND in tests/simulation/test_simulation.py."
     )

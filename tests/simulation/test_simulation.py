@@ -45,11 +45,23 @@ FOUND = {
         routes=(Route(takes_transaction=True), Route()),
         transaction_scope="invocation",
     ),
+    "the same within an array": Case(
+        source="fifo",
+        messages=(Sent(("ok", "ok"), mixes_routes=True),),
+        routes=(Route(takes_transaction=True), Route()),
+        transaction_scope="invocation",
+    ),
     "a crash with concurrency, when no sandbox is used twice": Case(
         source="fifo", messages=(Sent(), Sent(("crash",))), concurrency=2, sandboxes=None
     ),
     "an async handler's message is rejected": Case(
         source="fifo", messages=(Sent(("reject",)), Sent(group=1)), routes=(Route(is_async=True),), concurrency=2
+    ),
+    "a decorator calls twice, and an array has failed in between": Case(
+        source="fifo", messages=(Sent(), Sent(("ok", "retry once"))), wrap="calls twice once", idempotent="by id"
+    ),
+    "a Batch goes on after a failed item": Case(
+        source="fifo", messages=(Sent(("retry once",)), Sent()), routes=(Route(batch="goes on"),), when="success"
     ),
     "the first element of an array is slow": Case(messages=(Sent(("slow", "ok", "ok")),), has_rate=True),
 }

@@ -107,10 +107,12 @@ class World:
         for minute, messages in self._messages_by_minute().items():
             harness.advance(self._start + timedelta(minutes=minute) - harness.now)
             harness.pause("in")
+            if minute:  # The harness's clock does not wait for an invocation that is still running.
+                harness.advance(timedelta(seconds=30))
             for sent, jobs in messages:
                 group = str(sent.group) if case.source in ("fifo", "stream") else None
-                key = _KEYS[sent.route % len(case.routes)]
-                harness.send("in", jobs if len(jobs) > 1 else jobs[0], key=key, group=group)
+                key = jobs[0]["event_type"]
+                harness.send("in", json.dumps(jobs) if len(jobs) > 1 else jobs[0], key=key, group=group)
             harness.resume("in")
         harness.advance(timedelta(days=3))
 
@@ -129,6 +131,7 @@ class World:
         for number, sent, does in self.case.elements():
             minute = max(minute, sent.minute)
             job = {"number": number, "group": sent.group, "does": does, "secret": f"{SECRET}{number}"}
+            job["event_type"] = _KEYS[sent.route % len(self.case.routes)]
             if does == "invalid":
                 job["group"] = job["secret"]
             if number % 20 == 10:

@@ -17,7 +17,7 @@ from routed.runtime.invocation import Instance, Invocation, Lane
 from routed.runtime.parcel import NotSent, Parcel, current_parcel
 from routed.runtime.provider import Outgoing
 from routed.runtime.route.services import MessageScope, Service
-from routed.runtime.settle.sends import send_parcels
+from routed.runtime.settle.attempt import send_parcels
 from routed.runtime.steps import Steps, off_the_loop
 
 OpenStore = Callable[[Invocation], Store]
@@ -127,7 +127,7 @@ class _Joining:
             yield from off_the_loop(store.prepare)
         # An earlier handler's timer must be in the outbox before this one can cancel it, or send a row after it.
         if any(earlier.changes for earlier in own.lane.parcels):
-            yield from off_the_loop(send_parcels, [own.lane])
+            yield from off_the_loop(send_parcels, own.lane)
             if not any(entry.is_undecided for entry in parcel.entries):
                 raise Deferred("what was published before it could not be committed")
         instance = yield from self._service.supply(own)

@@ -20,7 +20,7 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
     relay, lane, now = Relay(invocation), invocation.lanes[0], microseconds(invocation.provider.now())
     unfinished = deque(store.sweep(address, now, relay.send) for address in relay.destinations)
     reason = None
-    while unfinished and lane.may_start() and (seconds is None or invocation.deadline.seconds_spent() < seconds):
+    while unfinished and lane.try_to_start() and (seconds is None or invocation.deadline.seconds_spent() < seconds):
         pages = unfinished.popleft()
         try:
             next(pages)

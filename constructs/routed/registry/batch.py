@@ -164,7 +164,7 @@ class Batch(Sequence[T_co]):
             return self._marks.setdefault(id(item), ItemMarks(self._indexes[id(item)]))
         if isinstance(item, int):
             raise TypeError("a Batch marks an item, not an index. Write batch.fail(item, error) or batch.done(item)")
-        raise TypeError("a Batch marks only the objects that it holds. Pass the item itself, not a copy or a list")
+        raise TypeError("a Batch marks only the objects that it holds. Pass the item itself, or a list to done_many")
 
     def __len__(self) -> int:
         return len(self._payloads)

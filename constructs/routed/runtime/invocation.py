@@ -174,7 +174,7 @@ class Lane:
         self.parcels.append(parcel)
         self.messages_waiting += parcel.size
 
-    def may_start(self, reserve_ms: float = 0, messages: int = 1) -> bool:
+    def try_to_start(self, reserve_ms: float = 0, messages: int = 1) -> bool:
         """Return whether there is time for another attempt, and if so, start to time it.
 
         The first attempt always may start. A later one needs time to be as slow as the slowest so far, and
@@ -207,7 +207,7 @@ class Lane:
         self._has_started = False
         self.start_timing_now()
 
-    def started_early(self) -> bool:
+    def had_most_of_the_timeout(self) -> bool:
         """Return whether the running attempt had most of the time-out. Only then is a time-out its own failure."""
         return self._ms_left_at_start >= 0.8 * self.invocation.deadline.total_ms
 

@@ -5,15 +5,18 @@
                   +----------+------ its handler or a gate fails --> FAILED -- a dead letter is made --> STORED
 
 DONE and STORED are the final states, and only records in them are acknowledged. Every other record is delivered again,
-so a new way to fail cannot lose one.
+so a new way to fail cannot lose one. A subclass may also run such records again at once, in another *round*. And a
+queue stores a record that has no delivery left by sending a copy of it.
 
-A *gate* is work that must succeed after a record's handler has returned. There are three kinds: a shared transaction
-must commit, a parcel of published messages must be sent, and the `wrap` decorators must return.
+A *gate* is work that must succeed after a record's handler has returned. A shared transaction must commit, a parcel of
+published messages must be sent, or the `wrap` decorators must return.
 
-A record's idempotency claims are completed on the same condition as DONE: no gate is left, and the earlier records are
+A *claim* holds an idempotency key while its handler runs. If the handler raises or a gate fails, the claim is released.
+It is completed when its handler has returned, the record has no gate left, and the earlier records of its group are
 final. Any sooner, and a redelivery would skip work that was undone, or run an earlier record last.
 
-The records of one group are all run by one thread, so entries need no lock.
+One thread runs all the records of a group, so there is no lock. The watchdog and the worker call in from other threads,
+but only after they have stopped records from starting. They can cause a repeat, but never make a record DONE too soon.
 """
 
 import logging
@@ -49,13 +52,13 @@ class Entry:
         """A gate that has failed stays here, so the record cannot become DONE."""
         self.claims: tuple[Claim, ...] = ()
         """Those that are not ended yet. An array has one for each element."""
-        self.later: Entry | None = None
+        self.next_in_group: Entry | None = None
         """The next record of its group."""
-        self.leads = True
+        self.earlier_are_final = True
         """Whether all earlier records of its group are final."""
         self.is_held = False
         """Whether it must wait for its next delivery, as it does behind a failed record of its group."""
-        self.is_retry = False
+        self.is_suspect = False
         """Whether an earlier run may have failed because of it. It may hang or end the process again."""
         self.max_batch_size = UNLIMITED
         """How many records may succeed or fail together with it, itself included."""
@@ -71,8 +74,8 @@ class Overrun(NamedTuple):
 
     entries: Sequence[Entry]
     key: str | None
-    started_early: bool
-    """Whether it had most of the timeout. Only then is the time-out its own failure."""
+    had_most_of_the_timeout: bool
+    """Only then is the time-out its own failure."""
 
 
 class Ledger:
@@ -92,13 +95,14 @@ class Ledger:
         self._group_of = group_of
         self._claims: dict[str, Claim] = {}
         """The claims of all entries, by their keys."""
+        self._duplicates: dict[Claim, list[Entry]] = {}
         if group_of is not None:
             last_of_group: dict[Hashable, Entry] = {}
             for entry in self.entries:
                 group = group_of(entry.record)
                 if group in last_of_group:
-                    last_of_group[group].later = entry
-                    entry.leads = False
+                    last_of_group[group].next_in_group = entry
+                    entry.earlier_are_final = False
                 last_of_group[group] = entry
 
     def group_of(self, entry: Entry) -> Hashable:
@@ -117,7 +121,7 @@ class Ledger:
         entry.state = RUNNING
         return True
 
-    def handled(self, entry: Entry) -> None:
+    def mark_handled(self, entry: Entry) -> None:
         """Say that all handlers of a record have returned."""
         if entry.state == RUNNING:
             entry.state = HANDLED
@@ -130,7 +134,7 @@ class Ledger:
         entry.state, entry.failure = FAILED, failure
         self._decide(entry, failure)
         if entry.state == FAILED:
-            self.hold(entry.later)
+            self.hold(entry.next_in_group)
             if self.stops_at_first_failure:
                 self.is_stopped = True
 
@@ -140,13 +144,13 @@ class Ledger:
         self._advance(entry)
 
     def hold(self, entry: Entry | None) -> None:
-        """Have a record and the later ones of its group wait for their next delivery. What they have done is void."""
+        """Make a record and the later ones of its group wait for their next delivery. Their runs do not count."""
         while entry is not None and not entry.is_held:
-            entry.is_held = True
+            entry.is_held = entry.state not in FINAL
             if entry.state in (RUNNING, HANDLED):
                 self._reset(entry)
             self.release_claims(entry)
-            entry = entry.later
+            entry = entry.next_in_group
 
     def run_again(self, entries: Iterable[Entry]) -> None:
         """Let records that are not final start afresh in this invocation."""
@@ -161,23 +165,23 @@ class Ledger:
         entry.gates.clear()
 
     def _advance(self, entry: Entry) -> None:
-        """Make a record DONE if nothing stands before that, and then the records of its group that waited for it."""
-        while entry.leads:
+        """Make a record DONE if nothing blocks it, and then the records of its group that waited for it."""
+        while entry.earlier_are_final:
             if not entry.gates:
                 if entry.claims:
                     self._complete_claims(entry)
                 if entry.state == HANDLED:
                     entry.state = DONE
-                    if entry.is_retry:
+                    if entry.is_suspect:
                         self._note_success(entry)
-            later = entry.later
-            if later is None or later.leads or entry.state not in FINAL:
+            later = entry.next_in_group
+            if later is None or later.earlier_are_final or entry.state not in FINAL:
                 return
             if entry.state == DONE and entry.claims:
-                # Its key could not be completed. If both were delivered again, it would run and the later one be
-                # skipped. So the later one runs only when this one has been acknowledged.
+                # Its key could not be completed. If both were delivered again, this one would run again, but the later
+                # one would be skipped. So the later one runs only when this one has been acknowledged.
                 self.hold(later)
-            later.leads = True
+            later.earlier_are_final = True
             entry = later
 
     # The gates
@@ -195,17 +199,25 @@ class Ledger:
 
     # The idempotency claims
 
-    def handled_claim(self, key: str) -> Claim | None:
-        """Return the claim of an earlier message of this invocation with that key, if its handler has returned."""
+    def find_duplicate(self, entry: Entry, key: str) -> Claim | None:
+        """Return the claim of a message of this invocation that has been handled with the same key.
+
+        That message may still fail, so its claim becomes a gate of this record.
+        """
         claim = self._claims.get(key)
-        return claim if claim is not None and claim.is_handled else None
+        if claim is None or not claim.is_handled:
+            return None
+        if claim not in entry.claims:
+            self.add_gate([entry], claim)
+            self._duplicates.setdefault(claim, []).append(entry)
+        return claim
 
     def add_claim(self, entry: Entry, claim: Claim) -> None:
         entry.claims += (claim,)
         self._claims[claim.key] = claim
 
     def note_result(self, entry: Entry, claim: Claim, result: Any) -> None:
-        """Say that a claim's handler has returned. The claim is completed at once if nothing stands before that."""
+        """Say that a claim's handler has returned. The claim is completed at once if nothing blocks it."""
         claim.is_handled, claim.result = True, result
         self._advance(entry)
 
@@ -213,6 +225,8 @@ class Ledger:
         if claim in entry.claims:
             self._remove_claim(entry, claim)
             _try_to_update(claim.release)
+            for duplicate in self._duplicates.pop(claim, ()):
+                self.hold(duplicate.next_in_group)
 
     def release_claims(self, *entries: Entry) -> None:
         for entry in entries:
@@ -230,6 +244,7 @@ class Ledger:
             if not (claim.is_handled and _try_to_update(claim.complete)):
                 return
             self._remove_claim(entry, claim)
+            self.pass_gate(self._duplicates.pop(claim, ()), claim)
 
     def _remove_claim(self, entry: Entry, claim: Claim) -> None:
         entry.claims = tuple(other for other in entry.claims if other is not claim)
@@ -240,7 +255,7 @@ class Ledger:
     def first_round(self) -> Sequence[Entry]:
         """Return the entries to run, in the order in which to run them."""
         for entry in self.entries:
-            self._limit_batch(entry, narrowed(len(self.entries), entry.record.deliveries - 1))
+            self._limit_batch(entry, batch_size_after(len(self.entries), entry.record.deliveries - 1))
         return self.entries
 
     def next_round(self) -> Sequence[Entry]:
@@ -250,23 +265,23 @@ class Ledger:
     def close(self) -> None:
         """Arrange for the next delivery of the records that are not final."""
 
-    def begin_retry(self, entry: Entry) -> None:
+    def note_start(self, entry: Entry) -> None:
         """Note that a record is about to run alone. If its last attempt ended the process, fail it instead."""
 
     def time_out(self, overruns: Sequence[Overrun]) -> None:
         """The watchdog calls this from its own thread, just before Lambda stops the function."""
 
-    def release_early(self) -> None:
+    def settle_early(self) -> None:
         """A worker calls this from its own thread, so that other records do not wait for a slow handler."""
 
     def _decide(self, entry: Entry, failure: Failure) -> None:
         """Count a failure. If the record is to be dead-lettered now, do that and call `store`."""
 
     def _note_success(self, entry: Entry) -> None:
-        """Undo what `begin_retry` has noted."""
+        """Undo what `note_start` has noted."""
 
     def _limit_batch(self, entry: Entry, size: int) -> None:
-        entry.max_batch_size, entry.is_retry = size, size < UNLIMITED
+        entry.max_batch_size, entry.is_suspect = size, size < UNLIMITED
 
 
 def _try_to_update(update: Callable[[], None]) -> bool:
@@ -280,7 +295,7 @@ def _try_to_update(update: Callable[[], None]) -> bool:
     return True
 
 
-def narrowed(count: int, shared_failures: int) -> int:
+def batch_size_after(count: int, shared_failures: int) -> int:
     """Return the batch size after `shared_failures`. It is a tenth each time, so the bad record is soon alone."""
     if shared_failures == 0:
         return UNLIMITED

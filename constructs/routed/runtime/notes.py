@@ -37,7 +37,7 @@ class Note(NamedTuple):
     ran_alone: bool = True
     """Whether no other record was running in the process at that time."""
     was_past_retry_for: bool = True
-    """Whether the record was older than `retry_for` when that attempt began."""
+    """Whether `retry_for` was over when that attempt began."""
     shared_failures: int = 0
     """On a shard: how often it failed together with the records after it."""
     parts_done: int = 0
@@ -45,7 +45,7 @@ class Note(NamedTuple):
     first_failed_at: float | None = None
     """On an ordered source: when the record first failed."""
     exhausted_at: float | None = None
-    """In the note of a shard or a FIFO group: when one of its records last ran out of time, and was dead-lettered."""
+    """In the note of a shard or a FIFO group: when one of its records last used up its `retry_for`."""
 
     @property
     def tells_of_trouble(self) -> bool:

@@ -1,6 +1,6 @@
 """The messages that one run of a handler has published with "success" or "commit", and that are not sent yet."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -51,7 +51,7 @@ class Published(NamedTuple, Generic[T]):
 
 
 class Parcel:
-    """It is a gate of its records. Middleware gets a parcel too, and either is discarded if its own code raises."""
+    """A gate of its records. The handler and the middleware each have one. It is discarded if its owner raises."""
 
     def __init__(self, entries: Sequence[Entry], key: str | None) -> None:
         self.entries = entries
@@ -95,9 +95,10 @@ class Parcel:
         if self.transaction:
             self.transaction.receipt = None
 
-    def discard_for_failed_items(self) -> None:
-        self.messages = [each for each in self.messages if each.item is None or each.item.has_succeeded]
-        self.changes = [each for each in self.changes if each.item is None or each.item.has_succeeded]
+    def discard_for_items(self, is_unwanted: Callable[[ItemMarks], bool]) -> None:
+        """Discard what was published in the `handling` blocks of some items of a `Batch`."""
+        self.messages = [each for each in self.messages if each.item is None or not is_unwanted(each.item)]
+        self.changes = [each for each in self.changes if each.item is None or not is_unwanted(each.item)]
 
 
 current_parcel: ContextVar[Parcel | None] = ContextVar("routed_parcel", default=None)

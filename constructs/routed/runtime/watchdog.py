@@ -49,7 +49,7 @@ def time_out(invocation: Invocation, lanes: list[Lane]) -> None:
     for lane in lanes:
         entries, message = list(lane.entries), lane.message
         if entries:
-            overruns.append(Overrun(entries, message.key if message else None, lane.started_early()))
+            overruns.append(Overrun(entries, message.key if message else None, lane.had_most_of_the_timeout()))
             current_lane.set(lane)
             ms_left, record_id = invocation.deadline.milliseconds_left(), entries[0].record.id
             log.error(

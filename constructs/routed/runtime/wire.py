@@ -1,4 +1,7 @@
-"""A wire turns Lambda's events into records, and their outcomes into Lambda's response. Each kind extends one."""
+"""A wire turns Lambda's events into records, and their outcomes into Lambda's response. Each kind extends one.
+
+It also reads the kind's dead letters and saved events, which are in the same forms.
+"""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -106,7 +109,7 @@ class Wire:
             if entry.failure is not None:
                 return self.answer_failure(entry.failure)
             if entry.state == WAITING:
-                raise _out_of_time()
+                raise DispatchError("time ran out before all messages were started")
         return self.answer_success(invocation)
 
     def answer_success(self, invocation: Invocation) -> Any:

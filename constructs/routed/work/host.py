@@ -120,7 +120,7 @@ class Host:
             for job in self._jobs.running():
                 if job.is_cut_short:
                     if job.invocation:
-                        job.invocation.ledger.release_early()
+                        job.invocation.ledger.settle_early()
                 elif job.seconds_running() > 2 * TARGET_SECONDS:
                     self._batch_sizes[job.source] = 1
                     if not job.must_run:

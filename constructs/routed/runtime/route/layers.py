@@ -122,7 +122,7 @@ def with_idempotency(inner: Layer, route: Route, make_response: Callable[[Any], 
             _warn_that_it_is_not_idempotent(route.where)
             return call_inner(message, lane)
         key = _idempotency_key(route, message)
-        claim = ledger.handled_claim(key) or provider.claim(key)
+        claim = ledger.find_duplicate(entry, key) or provider.claim(key)
         if claim.is_handled:
             return claim.result
         ledger.add_claim(entry, claim)
@@ -171,7 +171,7 @@ def with_parcel(inner: Layer, *, has_shared_service: bool) -> Layer:
         lane.open_parcels.append(parcel)
         try:
             yield
-            parcel.discard_for_failed_items()
+            parcel.discard_for_items(lambda item: not item.has_succeeded)
         except BaseException:
             parcel.discard()
             raise

@@ -29,32 +29,32 @@ def run_one_by_one(router: Router, lane: Lane, entries: Iterable[Entry]) -> Step
     """Validate and handle each record, and tell the ledger its outcome before the next one starts."""
     ledger = lane.invocation.ledger
     for entry in entries:
-        if not lane.may_start():
+        if not lane.try_to_start():
             return
         lane.entries = (entry,)
-        if entry.is_retry:
-            yield from off_the_loop(begin_retry, lane, entry)
+        if entry.is_suspect:
+            yield from off_the_loop(prepare_for_suspect, lane, entry)
         if not ledger.start(entry):
             continue
         error = yield from attempt(lane, messages_in(router, lane, entry.record))
-        if error is None and not (entry.is_retry or entry.claims or lane.parcels):
-            ledger.handled(entry)  # This makes no call, so it may run on the loop.
+        if error is None and not (entry.is_suspect or entry.claims or lane.parcels):
+            ledger.mark_handled(entry)  # This makes no call, so it may run on the loop.
         else:
             yield from off_the_loop(_end_attempt, router, lane, entry, error)
 
 
-def begin_retry(lane: Lane, entry: Entry) -> None:
+def prepare_for_suspect(lane: Lane, entry: Entry) -> None:
     """Prepare for a record that may hang or end the process again: finish the work before it, and leave a note."""
     send_parcels(lane)
     ledger = lane.invocation.ledger
-    is_inside_decorators = bool(entry.gates)  # The note was then left before them, since they too could be the cause.
+    is_inside_decorators = bool(entry.gates)  # `run_wrapped` has then written the note already.
     if entry.is_undecided and not ledger.is_stopped and not is_inside_decorators:
-        ledger.begin_retry(entry)
+        ledger.note_start(entry)
 
 
 def _end_attempt(router: Router, lane: Lane, entry: Entry, error: BaseException | None) -> None:
     if error is None:
-        lane.invocation.ledger.handled(entry)
+        lane.invocation.ledger.mark_handled(entry)
     else:
         send_parcels_before_failure(lane)
         if entry.is_undecided:
@@ -124,7 +124,7 @@ def messages_in(router: Router, lane: Lane, record: Record) -> Iterator[Routed]:
 def failure_of(
     router: Router, lane: Lane, record: Record, error: BaseException, redactor: Redactor | None = None
 ) -> Failure:
-    """Return the record's own failure, which happened at `lane.message`. It is logged unless it is an answer."""
+    """Return the record's own failure, which happened at `lane.message`. It is logged, unless it is a response."""
     message = lane.message
     key = message.key if message else None
     flow = message.flow if message else lane.invocation.flow_of(record)
@@ -141,9 +141,9 @@ def failure_of(
 
 def send_parcels_if_due(lane: Lane, entry: Entry) -> None:
     """Call this when a record's attempt has ended."""
-    # An idempotent record must be final before the next of its group runs. A retried one must be final before
+    # An idempotent record must be final before the next of its group runs. A suspect must be final before
     # another record could end the process, or that crash would be taken for its own.
-    must_be_final = (entry.claims and entry.later) or entry.is_retry
+    must_be_final = (entry.claims and entry.next_in_group) or entry.is_suspect
     seconds_waited = lane.invocation.deadline.seconds_spent() - lane.last_sent_after
     if must_be_final or lane.messages_waiting >= MAX_WAITING_MESSAGES or seconds_waited >= MAX_WAITING_SECONDS:
         send_parcels(lane)
@@ -156,7 +156,9 @@ def send_parcels_before_failure(lane: Lane) -> None:
 
 
 def send_parcels(*lanes: Lane) -> None:
-    if lanes[0].invocation.publishers.need_parcels:
-        from routed.runtime.settle import sends
+    for lane in lanes:
+        if lane.parcels:
+            from routed.runtime.settle import sends
 
-        sends.send_parcels(lanes)
+            sends.send_all(lanes)
+            return

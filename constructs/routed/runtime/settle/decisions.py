@@ -7,7 +7,7 @@ from zlib import crc32
 from routed.registry.delivery import Retry
 from routed.registry.errors import RoutedError
 from routed.registry.source import DEFAULT_ATTEMPTS, MIN_BACKSTOP
-from routed.runtime.ledger import narrowed
+from routed.runtime.ledger import batch_size_after
 from routed.runtime.provider import Failure
 
 EXHAUSTED = "its attempts ran out"
@@ -170,7 +170,7 @@ def max_batch_size_on_queue(count: int, deliveries: int, was_interrupted: bool, 
     """
     if was_interrupted or deliveries >= policy.allowed_attempts or is_last_delivery(deliveries, policy):
         return 1
-    return narrowed(count, deliveries - 1)
+    return batch_size_after(count, deliveries - 1)
 
 
 def is_last_delivery(deliveries: int, policy: Policy) -> bool:

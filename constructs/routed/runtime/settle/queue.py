@@ -45,10 +45,12 @@ class QueueLedger(Ledger):
         self._invocation = invocation
         self._has_had_second_round = False
         self._closing = threading.Lock()
-        """Only one thread may settle the remaining records: the invocation's, or the watchdog's. It keeps this lock."""
+        """The thread that takes this settles the remaining records. It is the invocation's, or the watchdog's."""
 
     def first_round(self) -> Sequence[Entry]:
         redelivered = [entry for entry in self.entries if entry.record.deliveries > 1]
+        if self.is_ordered and self.max_lanes > 1:
+            _ = self._history  # Otherwise two lanes could each make one.
         if not redelivered:
             return self.entries
         self._history.prepare_for_a_crash()
@@ -83,32 +85,33 @@ class QueueLedger(Ledger):
     def close(self) -> None:
         if self.unsettled() and self._closing.acquire(blocking=False):
             self._settle_the_rest({}, must_acknowledge=False)
-        troubled = [entry for entry in self.entries if entry.is_retry or entry.state != DONE]
+        troubled = [entry for entry in self.entries if entry.is_suspect or entry.state != DONE]
         for entry in troubled:
             if entry.state in FINAL:
                 self._inbox.notes.forget(entry.record.id)
         if troubled:
             self._history.share_notes()
 
-    def begin_retry(self, entry: Entry) -> None:
+    def note_start(self, entry: Entry) -> None:
         is_alone = self.max_lanes == 1 and self._invocation.is_alone
         if entry.record.deliveries > 1 and not self._history.begin_attempt(entry.record, alone=is_alone):
             self.fail(entry, own_failure(self._invocation, entry.record, None, Interrupted(KILLED), Redactor([])))
 
     def time_out(self, overruns: Sequence[Overrun]) -> None:
-        """Settle all records, with the running ones as failed. One whose handler returns after all is still DONE."""
+        """Settle all records as if the running ones had failed. If a handler returns later, its record is DONE."""
         if not self._closing.acquire(blocking=False):
             return
         self.is_stopped = True
         timed_out: dict[Entry, Failure] = {}
         for overrun in overruns:
-            timed_out |= zip(overrun.entries, self._failures_for(overrun), strict=False)
+            if entries := [entry for entry in overrun.entries if entry.is_undecided]:
+                timed_out |= zip(entries, self._failures_for(overrun._replace(entries=entries)), strict=False)
         for entry, failure in timed_out.items():
             self._count_failure(entry, failure)
         self._settle_the_rest(timed_out, must_acknowledge=True)
         self._history.share_notes(settled={entry.record for entry in self.entries if entry.state in FINAL})
 
-    def release_early(self) -> None:
+    def settle_early(self) -> None:
         """Acknowledge the final records, and hand back those that have not started. Failed ones wait for the end."""
         self._acknowledge_final()
         if not self.is_ordered:
@@ -147,14 +150,14 @@ class QueueLedger(Ledger):
         # A FIFO group goes on once its failed record is a dead letter. Other dead letters are stored together, later.
         if self.is_ordered:
             self._dead_letter_if_final({entry: failure})
-        if entry.state == STORED and entry.is_retry:  # The next record may end the process, and it be stored twice.
+        if entry.state == STORED and entry.is_suspect:  # If the next record crashes, this one would be stored twice.
             self._acknowledge_final()
 
     def _failures_for(self, overrun: Overrun) -> list[Failure]:
         records, error = [entry.record for entry in overrun.entries], Interrupted(TIMED_OUT)
         if len(records) > 1:
             return shared_failures(self._invocation, dict.fromkeys(records, overrun.key), error, Redactor([]))
-        if overrun.started_early:
+        if overrun.had_most_of_the_timeout:
             return [own_failure(self._invocation, records[0], overrun.key, error, Redactor([]))]
         self._history.end_attempt(records[0], counts=False)
         return []
@@ -164,9 +167,11 @@ class QueueLedger(Ledger):
         failures = {entry: entry.failure for entry in self.unsettled() if entry.failure} | timed_out
         if not self.is_ordered:
             self._dead_letter_if_final(failures)
-        # On a standard queue, a record is held only if `release_early` has handed it back already.
+        # On a standard queue, a record is held only if `settle_early` has handed it back already.
         remaining = [entry for entry in self.unsettled() if self.is_ordered or not entry.is_held]
-        self._make_delivery_free([entry for entry in remaining if entry not in failures or failures[entry].is_deferral])
+        self._do_not_count_delivery(
+            [entry for entry in remaining if entry not in failures or failures[entry].is_deferral]
+        )
         remaining = [entry for entry in remaining if entry.state not in FINAL]
         if must_acknowledge:
             self._acknowledge_final()
@@ -182,12 +187,12 @@ class QueueLedger(Ledger):
             ]
         )
 
-    def _make_delivery_free(self, entries: list[Entry]) -> None:
+    def _do_not_count_delivery(self, entries: list[Entry]) -> None:
         """See that this delivery costs no attempt for records that have not failed."""
         if not entries:
             return
         log.warning(
-            "%d messages will be delivered again: they were not reached, or wait behind a failed one of their group.",
+            "%d messages will be delivered again: they were not reached, were put off, or wait behind a failure.",
             len(entries),
         )
         for entry in entries:
@@ -321,7 +326,7 @@ class _History:
             return
         self._update(record, durable=True, first_failed_at=self._inbox.now())
         # No earlier delivery has left a note, so all were throttled or handed back. If the store is out of reach, that
-        # is unknown. It is assumed if attempts alone decide. Otherwise `retry_for` protects the record.
+        # is unknown. Without `retry_for` to protect the record, those deliveries are then assumed to be free.
         is_assumed = self._inbox.note_store is not None and not self.policy.retry_for
         if has_read_notes or (is_assumed and not is_last_delivery(record.deliveries, self.policy)):
             self._update(record, free_deliveries=record.deliveries - 1)

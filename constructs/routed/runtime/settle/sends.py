@@ -12,31 +12,32 @@ from routed.runtime.logs import log
 from routed.runtime.parcel import NotSent, Parcel
 
 
-def send_parcels(lanes: Sequence[Lane]) -> None:
+def send_all(lanes: Sequence[Lane]) -> None:
     """Only a lane's own thread may send its parcels, until the lane has ended."""
     invocation, parcels = lanes[0].invocation, list[Parcel]()
     for lane in lanes:
         taken, lane.parcels, lane.messages_waiting = lane.parcels, [], 0
         parcels += taken
-    if not parcels:
-        return
-    for parcel in parcels:
-        if not any(parcel in entry.gates for entry in parcel.entries):  # Its records will run again.
-            parcel.discard()
-
-    outbox = invocation.publishers.outbox
-    errors = outbox.deliver(invocation, parcels) if outbox else {}
-    errors |= _send_messages(invocation, [parcel for parcel in parcels if parcel not in errors])
-
     has_several_records = len({entry for parcel in parcels for entry in parcel.entries}) > 1
+    for deliver in (_commit_and_send_rows, _send_messages):
+        for parcel in parcels:
+            if not any(parcel in entry.gates for entry in parcel.entries):  # Its records will run again.
+                parcel.discard()
+        errors = deliver(invocation, parcels)
+        for parcel in parcels:
+            if parcel in errors:
+                is_shared = len(parcel.entries) > 1 or (errors[parcel].is_shared and has_several_records)
+                _fail_records(invocation, parcel, errors[parcel], is_shared)
+        parcels = [parcel for parcel in parcels if parcel not in errors]
     for parcel in parcels:
-        if parcel in errors:
-            is_shared = len(parcel.entries) > 1 or (errors[parcel].is_shared and has_several_records)
-            _fail_records(invocation, parcel, errors[parcel], is_shared)
-        else:
-            invocation.ledger.pass_gate(parcel.entries, parcel)
+        invocation.ledger.pass_gate(parcel.entries, parcel)
     for lane in lanes:
         lane.last_sent_after = invocation.deadline.seconds_spent()
+
+
+def _commit_and_send_rows(invocation: Invocation, parcels: list[Parcel]) -> dict[Parcel, NotSent]:
+    outbox = invocation.publishers.outbox
+    return outbox.deliver(invocation, parcels) if outbox else {}
 
 
 def _send_messages(invocation: Invocation, parcels: list[Parcel]) -> dict[Parcel, NotSent]:

@@ -10,7 +10,7 @@ from typing import Any, cast
 from routed.registry.source import Batched
 from routed.runtime.failures import Redactor, own_failure
 from routed.runtime.invocation import Invocation
-from routed.runtime.ledger import FINAL, Entry, GroupOf, Ledger, Overrun, narrowed
+from routed.runtime.ledger import FINAL, Entry, GroupOf, Ledger, Overrun, batch_size_after
 from routed.runtime.logs import log, log_shortened_wait
 from routed.runtime.notes import Note, SharedNotes
 from routed.runtime.provider import Failure, ShardInbox
@@ -54,7 +54,7 @@ class ShardLedger(Ledger):
             parts_done = 0
         for entry in self.entries[:parts_done]:
             self.start(entry)
-            self.handled(entry)
+            self.mark_handled(entry)
         return self._begin_round(self.entries[parts_done:])
 
     def next_round(self) -> Sequence[Entry]:
@@ -76,7 +76,7 @@ class ShardLedger(Ledger):
         if waiting and waiting[0].failure is None and not waiting[0].is_held:
             log.warning("Time is nearly out: %d records were not started, and will be delivered again.", len(waiting))
 
-    def begin_retry(self, entry: Entry) -> None:
+    def note_start(self, entry: Entry) -> None:
         record, note = entry.record, self._history.note(entry.record)
         if note.interrupted:  # Its previous attempt never returned. That failure is counted now.
             self.fail(entry, own_failure(self._invocation, record, None, Interrupted(note.interrupted), Redactor([])))
@@ -91,7 +91,7 @@ class ShardLedger(Ledger):
         if len(overrun.entries) > 1:
             self._update(first.record, shared_failures=self._shared_failures_up_to(overrun.entries[-1]) + 1)
         else:
-            interrupted = TIMED_OUT if overrun.started_early else None
+            interrupted = TIMED_OUT if overrun.had_most_of_the_timeout else None
             was_past_retry_for = self._was_past_retry_for(first.record)
             self._update(first.record, interrupted=interrupted, was_past_retry_for=was_past_retry_for)
         self._history.share()
@@ -99,7 +99,7 @@ class ShardLedger(Ledger):
     def _note_success(self, entry: Entry) -> None:
         if self._history.note(entry.record).interrupted:
             self._update(entry.record, interrupted=None)
-            if entry.later is not None:  # Otherwise the next record's crash would be taken for this one's.
+            if entry.next_in_group is not None:  # Otherwise the next record's crash would be taken for this one's.
                 self._history.share()
 
     def _decide(self, entry: Entry, failure: Failure) -> None:
@@ -140,7 +140,7 @@ class ShardLedger(Ledger):
                 note = self._history.note(entry.record)
                 shared_failures = max(shared_failures, note.shared_failures)
                 is_suspect = self._history.may_have_crashed or note.failures or note.interrupted
-                self._limit_batch(entry, 1 if is_suspect else narrowed(len(self.entries), shared_failures))
+                self._limit_batch(entry, 1 if is_suspect else batch_size_after(len(self.entries), shared_failures))
         return entries
 
     def _shared_failures_up_to(self, last: Entry) -> int:
@@ -178,8 +178,8 @@ class _History:
     """Keeps the notes on a shard's records, and works out from them what has happened to each record so far.
 
     Lambda may give a retry to any sandbox. So the notes are shared, in a notebook that is named after the first record
-    of the batch: that is where Lambda starts again. Only a batch that comes late can be a retry worth looking up, so a
-    shard that is healthy and caught up makes no call.
+    of the batch: that is where Lambda starts again. Only a batch that is *late*, by some seconds more than its window,
+    can be a retry worth looking up. So a shard that is healthy and caught up makes no call.
     """
 
     def __init__(self, source: Batched, inbox: ShardInbox, records: Sequence[Record]) -> None:

@@ -8,7 +8,7 @@ are delivered again in smaller batches, until the bad one is alone.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from routed.runtime.errors import FATAL
 from routed.runtime.failures import Redactor, shared_failures
 from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Lane
-from routed.runtime.ledger import UNLIMITED, Entry, in_batches, narrowed
+from routed.runtime.ledger import UNLIMITED, Entry, batch_size_after, in_batches
 from routed.runtime.logs import log
 from routed.runtime.message import Message
 from routed.runtime.provider import Failure
@@ -27,9 +27,9 @@ from routed.runtime.route.compiled import CompiledRoute, Routed
 from routed.runtime.route.router import Router
 from routed.runtime.settle.attempt import (
     attempt,
-    begin_retry,
     failure_of,
     messages_in,
+    prepare_for_suspect,
     send_parcels_before_failure,
     send_parcels_if_due,
 )
@@ -77,11 +77,11 @@ class _BatchRun:
         self._redactor = Redactor([])
 
     def run(self, waiting: deque[Entry]) -> None:
-        """Take records from `waiting`, and run them. If time is out, take all."""
+        """Take records from `waiting`, and run them. If time is out, empty `waiting` without running them."""
         while waiting and self._text_length < MAX_TEXT_LENGTH:
             # A `Batch` handler needs all its payloads first. Otherwise each record is validated just before it runs.
             count = len(waiting) if self._router.takes_batches else 1
-            if not self._may_start(count):
+            if not self._try_to_start(count):
                 waiting.clear()
             elif validated := self._validate(waiting, count):
                 self._run_calls(validated, rollbacks=0)
@@ -96,8 +96,8 @@ class _BatchRun:
         lane.entries = validated
         while waiting and len(validated) < count and self._text_length < MAX_TEXT_LENGTH:
             entry = waiting.popleft()
-            if entry.is_retry and len(self._batch) == 1:
-                begin_retry(lane, entry)
+            if entry.is_suspect and len(self._batch) == 1:
+                prepare_for_suspect(lane, entry)
             if not entry.is_undecided:
                 continue
             validated.append(entry)
@@ -117,12 +117,12 @@ class _BatchRun:
         """Make the handler calls for some records. The caller has checked that there is time for the first call."""
         # After one rollback, the other items run again in one call. After more, they run in ever smaller calls.
         # Otherwise a batch with many bad items would be run once for each of them.
-        max_size = narrowed(len(entries), rollbacks - 1) if rollbacks > 1 else UNLIMITED
+        max_size = batch_size_after(len(entries), rollbacks - 1) if rollbacks > 1 else UNLIMITED
         if pacer := self._lane.invocation.pacer:
             longest_array = max(len(self._messages[entry]) or 1 for entry in entries)
             max_size = min(max_size, max(pacer.max_call_size // longest_array, 1))
         for index, planned in enumerate(self._plan_calls(entries, max_size)):
-            if index > 0 and not self._may_start(len(planned)):
+            if index > 0 and not self._try_to_start(len(planned)):
                 return
             self._run_call(planned, rollbacks)
 
@@ -168,10 +168,8 @@ class _BatchRun:
     def _run_call(self, planned: list[Entry], rollbacks: int) -> None:
         lane, ledger = self._lane, self._ledger
         runnable = [entry for entry in planned if self._messages[entry] and entry not in self._errors]
-        shares = [route.has_shared_service for route, _ in self._messages[runnable[0]]] if runnable else []
-        # What this call writes or publishes outside the open transaction must not overtake what is inside it.
-        if not all(shares) and (ledger.is_ordered or lane.invocation.publishers.outbox):
-            self._end_transaction()
+        if len(runnable) > 1:
+            self._end_transaction_before(self._messages[runnable[0]][0][0])
         started = [entry for entry in planned if ledger.start(entry)]
         lane.entries = runnable = [entry for entry in runnable if entry.is_undecided] if started else []
 
@@ -179,12 +177,12 @@ class _BatchRun:
         if len(runnable) > 1:
             error, must_run_again = self._call_with_several(runnable)
         elif runnable:
-            error = run_here(attempt(lane, _calls_for(self._messages[runnable[0]])))
+            error = run_here(attempt(lane, self._calls_for(runnable[0])))
             if error is not None:
                 self._errors[runnable[0]] = _Error(error, lane.message)
         if must_run_again:
             self._end_transaction()
-            if self._may_start(len(runnable)):
+            if self._try_to_start(len(runnable)):
                 self._run_calls(started, rollbacks + 1)
                 return
             self._share_error(runnable, _NOT_HANDLED)
@@ -192,11 +190,35 @@ class _BatchRun:
         failed = [entry for entry in started if entry in self._errors]
         for entry in started:
             if entry not in self._errors:
-                ledger.handled(entry)
+                ledger.mark_handled(entry)
         was_rolled_back = any(scope.error is not None for scope in lane.shared_scopes)
         if failed or was_rolled_back or not self._has_open_services():
-            self._end_transaction(error if any(shares) else None, failed)
+            must_roll_back = any(route.has_shared_service for entry in runnable for route, _ in self._messages[entry])
+            self._end_transaction(error if must_roll_back else None, failed)
             send_parcels_if_due(lane, planned[-1])
+
+    def _calls_for(self, entry: Entry) -> Iterator[Routed]:
+        """Yield the messages of one record, with neighbours for a `Batch` route joined. A failed item fails it."""
+        for route, neighbours in groupby(self._messages[entry], key=itemgetter(0)):
+            self._end_transaction_before(route)
+            if not entry.is_undecided:
+                return
+            self._lane.entries = [entry]
+            if not route.takes_batch:
+                yield from neighbours
+                continue
+            message = Message.for_batch([item for _, item in neighbours])
+            yield route, message
+            batch: Batch[Any] = message.payload
+            if batch.first_error is not None:
+                raise batch.first_error
+            if batch.unmarked():  # A smaller batch cannot help, because a record is never split.
+                raise RuntimeError("the Batch handler left this message, or an element of its array, unmarked")
+
+    def _end_transaction_before(self, route: CompiledRoute) -> None:
+        """What a route writes or publishes outside the open transaction must not overtake what is inside it."""
+        if not route.has_shared_service and (self._ledger.is_ordered or self._lane.invocation.publishers.outbox):
+            self._end_transaction()
 
     def _call_with_several(self, entries: list[Entry]) -> tuple[BaseException | None, bool]:
         """Call one `Batch` handler, and read its marks.
@@ -228,6 +250,8 @@ class _BatchRun:
             self._errors.setdefault(owners[index], _Error(item_error, items[index]))
         unmarked = batch.unmarked()
         self._share_error([owners[index] for index in unmarked], _NOT_HANDLED)
+        if self._ledger.is_ordered:
+            self._discard_sends_of_held(entries, owners)
         if unmarked and batch.failures and not batch.has_done_marks:
             log.warning(
                 "%s failed an item and marked none as done, so the other %d will be delivered again. "
@@ -237,6 +261,20 @@ class _BatchRun:
             )
         return None, False
 
+    def _discard_sends_of_held(self, entries: list[Entry], owners: list[Entry]) -> None:
+        """An item behind a failed one will be delivered again, so what it has published must not leave first."""
+        held_indexes, failed_in_group = set(), dict[Hashable, Entry]()
+        for index, entry in enumerate(owners):
+            group, failed = self._ledger.group_of(entry), self._errors.get(entry)
+            if failed_in_group.get(group, entry) is not entry:
+                held_indexes.add(index)
+            elif failed and not isinstance(failed.error, Reject):
+                failed_in_group[group] = entry
+        waiting = [*self._lane.parcels, *(parcel for scope in self._lane.shared_scopes for parcel in scope.parcels)]
+        for parcel in waiting:
+            if parcel.entries is entries:
+                parcel.discard_for_items(lambda item: not held_indexes.isdisjoint(item.indexes))
+
     def _share_error(self, entries: Iterable[Entry], error: BaseException, is_shared: bool = True) -> None:
         for entry in entries:
             self._errors.setdefault(entry, _Error(error, self._messages[entry][0][1], is_shared))
@@ -244,9 +282,9 @@ class _BatchRun:
     def _has_open_services(self) -> bool:
         return any(scope.finalizers for scope in self._lane.shared_scopes)
 
-    def _may_start(self, messages: int) -> bool:
+    def _try_to_start(self, messages: int) -> bool:
         ms_to_commit = self._lane.invocation.deadline.margin_ms if self._has_open_services() else 0
-        return self._lane.may_start(ms_to_commit, messages)
+        return self._lane.try_to_start(ms_to_commit, messages)
 
     def _end_transaction(self, error: BaseException | None = None, failed: Sequence[Entry] = ()) -> None:
         """End the shared services, with `error` thrown into them if there is one. Then fail the records that failed."""
@@ -260,6 +298,8 @@ class _BatchRun:
             else:
                 self._share_error(scope.users, scope.error, is_shared=len(self._batch) > 1)
                 undone += scope.users
+                if self._ledger.is_ordered:  # Middleware has retried in a later transaction, which must not overtake.
+                    error = scope.error
             for parcel in scope.parcels:
                 if scope.error is not None:
                     parcel.discard()
@@ -297,18 +337,3 @@ class _BatchRun:
 def _all_messages(valid: dict[Entry, list[Routed]], errors: dict[Entry, _Error]) -> Iterator[Message]:
     yield from (message for messages in valid.values() for _, message in messages)
     yield from (error.message for error in errors.values() if error.message is not None)
-
-
-def _calls_for(messages: list[Routed]) -> Iterator[Routed]:
-    """Yield the messages of one record, with neighbours for a `Batch` route joined. Any item's failure is its own."""
-    for route, neighbours in groupby(messages, key=itemgetter(0)):
-        if not route.takes_batch:
-            yield from neighbours
-            continue
-        message = Message.for_batch([item for _, item in neighbours])
-        yield route, message
-        batch: Batch[Any] = message.payload
-        if batch.first_error is not None:
-            raise batch.first_error
-        if batch.unmarked():  # A smaller batch cannot help, because a record is never split.
-            raise RuntimeError("the Batch handler left this message, or an element of its array, unmarked")

@@ -6,17 +6,19 @@ raise, or do not pass a record on, that is a failure of the batch, like an error
 """
 
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from routed.registry.errors import DispatchError
 from routed.runtime.decorators import Decorators
 from routed.runtime.errors import FATAL
 from routed.runtime.failures import Redactor, own_failure, shared_failures
+from routed.runtime.grouping import grouped
 from routed.runtime.invocation import Invocation
-from routed.runtime.ledger import HANDLED, WAITING, Entry, in_batches
+from routed.runtime.ledger import HANDLED, WAITING, Entry, Ledger, in_batches
 from routed.runtime.route.router import Router
-from routed.runtime.settle.attempt import begin_retry
+from routed.runtime.settle.attempt import prepare_for_suspect
 
 RunOnLanes = Callable[[Router, Invocation, Sequence[Entry]], None]
 
@@ -26,19 +28,30 @@ def run_wrapped(
 ) -> None:
     """Call the decorators once for each batch. Records on their first delivery make one batch."""
     lane = invocation.lanes[0]
-    for planned in in_batches(entries):
+    for planned in _batches(router, invocation.ledger, entries):
         batch = [entry for entry in planned if entry.is_undecided]
         if not batch:
             continue
-        if invocation.ledger.is_stopped or not lane.may_start():
+        if invocation.ledger.is_stopped or not lane.try_to_start():
             return
         lane.start_as_first()  # The first record inside the decorators needs no second check.
-        if len(batch) == 1 and batch[0].is_retry:
-            begin_retry(lane, batch[0])
+        if len(batch) == 1 and batch[0].is_suspect:
+            prepare_for_suspect(lane, batch[0])
         if batch[0].is_undecided:
             _WrappedBatch(router, invocation, batch, run).call_through(decorators)
         if any(entry.state == WAITING and not entry.is_held for entry in batch):
             return  # Time is out, and later batches must not overtake the records that did not run.
+
+
+def _batches(router: Router, ledger: Ledger, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """An idempotent record must be final before the next of its group runs, so those two cannot share a call."""
+    is_idempotent = any(route.registered.idempotent for route in router.routes)
+    for batch in in_batches(entries):
+        if ledger.is_ordered and is_idempotent:
+            for one_of_each_group in zip_longest(*grouped(batch, ledger.group_of).values()):
+                yield [entry for entry in one_of_each_group if entry is not None]
+        else:
+            yield batch
 
 
 class _WrappedBatch:
@@ -83,6 +96,7 @@ class _WrappedBatch:
         self._passed_on |= passed_on
         # A decorator that passes a handled record on again may have undone its work, so it runs again.
         again = [entry for entry in passed_on if entry.state == HANDLED]
+        self._ledger.release_claims(*passed_on)
         self._ledger.run_again(again)
         self._ledger.add_gate(again, self)
         self._invocation.context = context
@@ -116,7 +130,7 @@ class _WrappedBatch:
                 continue
             if entry not in passed_on:
                 waiting_groups.add(self._ledger.group_of(entry))
-            elif not waiting_groups or self._ledger.group_of(entry) not in waiting_groups:
+            elif self._ledger.group_of(entry) not in waiting_groups:
                 runnable.append(entry)
         return runnable
 
