@@ -18,9 +18,43 @@ _DEBIANS_FOLDERS = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), r
 INITDB = shutil.which("initdb", path=os.pathsep.join([*os.get_exec_path(), *_DEBIANS_FOLDERS]))
 
 
+class PostgresServer:
+    """A server that has the same data and the same `url` each time that it is started."""
+
+    def __init__(self, command: list[str], options: dict[str, Any], url: str) -> None:
+        self._command = command
+        self._options = options
+        self._process: subprocess.Popen[Any] | None = None
+        self.url = url
+
+    def start(self) -> None:
+        """Return when the server takes connections."""
+        assert self._process is None
+        self._process = subprocess.Popen(self._command, **self._options)
+        _wait_until_ready(self._process, self.url)
+
+    def kill(self) -> None:
+        """End the server and its connections at once, with no checkpoint. The next start recovers as from a crash."""
+        if self._process is not None:
+            self._process.send_signal(signal.SIGQUIT)
+            self._process.wait()
+            self._process = None
+
+    def restart(self) -> None:
+        self.kill()
+        self.start()
+
+
 @contextmanager
 def running_postgres(*, is_durable: bool = False) -> Iterator[str]:
-    """Yield the URL of a new, empty server. Unless it `is_durable`, a commit does not wait for the disk."""
+    """Yield the URL of a new, empty server."""
+    with postgres_server(is_durable=is_durable) as server:
+        yield server.url
+
+
+@contextmanager
+def postgres_server(*, is_durable: bool = False) -> Iterator[PostgresServer]:
+    """Yield a new, empty server. Unless it `is_durable`, a commit does not wait for the disk, but outlasts `kill`."""
     assert INITDB is not None
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -32,19 +66,21 @@ def running_postgres(*, is_durable: bool = False) -> Iterator[str]:
         initdb = [INITDB, "-D", "data", "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run(initdb, check=True, **options)
         command = [str(Path(INITDB).with_name("postgres")), "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
-        with subprocess.Popen(command if is_durable else [*command, "-F"], **options) as server:
-            try:
-                yield _when_ready(server, f"postgresql://test@127.0.0.1:{port}/postgres")
-            finally:
-                server.send_signal(signal.SIGQUIT)
+        url = f"postgresql://test@127.0.0.1:{port}/postgres"
+        server = PostgresServer(command if is_durable else [*command, "-F"], options, url)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
 
 
-def _when_ready(server: subprocess.Popen[Any], url: str) -> str:
+def _wait_until_ready(server: subprocess.Popen[Any], url: str) -> None:
     while server.poll() is None:
         try:
             psycopg.connect(url).close()
         except psycopg.OperationalError:
             time.sleep(0.05)
         else:
-            return url
+            return
     raise RuntimeError("PostgreSQL did not start")
