@@ -8,6 +8,8 @@ from hypothesis import settings
 from bench.postgres_server import running_postgres
 from routed.offline import offline_environment
 from tests.acceptance.run import RUN
+from tests.support.dynamodb_local import running_dynamodb_local
+from tests.support.pgbouncer import running_pgbouncer
 
 if RUN is None:
     _offline = offline_environment()
@@ -30,3 +32,17 @@ def postgres():
     """The URL of a server on loopback."""
     with running_postgres() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    """The URL of the same server, through a small pool in transaction mode."""
+    with running_pgbouncer(postgres) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def dynamodb_local():
+    """A boto3 client of DynamoDB Local on loopback. Tests share the server, so each names its own tables."""
+    with running_dynamodb_local() as server:
+        yield server.client()
