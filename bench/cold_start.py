@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import boto3
@@ -15,7 +16,7 @@ from bench import work
 from bench.aws_calls import accepting_server
 from bench.processes import Run, timed
 from routed.bundling.assets import function_asset, layer_asset
-from routed.bundling.requirements import Requirements
+from routed.bundling.requirements import Requirements, requirements_of
 from routed.bundling.selection import collect
 from routed.bundling.target import Target
 from routed.runtime.aws.wiring import VARIABLE
@@ -95,6 +96,13 @@ def layer(scratch: Path) -> Path:
     return deployed(layer_asset(Requirements(), Target()).path / "python", scratch / "layer")
 
 
+def peer_requirements(scratch: Path) -> Requirements:
+    folder = scratch / "peer-project"
+    folder.mkdir()
+    (folder / "requirements.txt").write_text(f"aws-lambda-powertools=={version('aws-lambda-powertools')}")
+    return requirements_of(folder)
+
+
 def started(module: str, code: Path, packages: Path, event: object, environment: Mapping[str, str]) -> Run:
     """This environment's packages stand in for those that Lambda has, and for a rival's."""
     arguments = [module, str(code), str(packages), json.dumps(event), str(Path(boto3.__file__).parents[1])]
@@ -106,7 +114,7 @@ def run() -> None:
         scratch = Path(name)
         code, usual = task(scratch, FILES), layer(scratch)
         plain, with_peer = (
-            layer_asset(each, Target()).path / "python" for each in (Requirements(), Requirements().with_idempotency())
+            layer_asset(each, Target()).path / "python" for each in (Requirements(), peer_requirements(scratch))
         )
         rivals = {
             "bare pydantic": ("bare", usual),

@@ -11,10 +11,12 @@ from functools import partial
 from io import StringIO
 from typing import Any, NamedTuple
 from urllib.request import Request, urlopen
+from uuid import uuid4
 
 import boto3
 import psycopg
 from aws_lambda_powertools.utilities.batch import BatchProcessor, EventType, process_partial_response
+from aws_lambda_powertools.utilities.idempotency import DynamoDBPersistenceLayer, IdempotencyConfig, idempotent_function
 from awslambdaric.lambda_context import LambdaContext  # type: ignore[import-untyped]
 
 from bench.aws_calls import accepting_server
@@ -41,6 +43,7 @@ class Job(NamedTuple):
     is_stream: bool = False
     groups: int = 0
     """With any, the destination is a FIFO queue."""
+    is_idempotent: bool = False
 
     def group_of(self, order: Order) -> str | None:
         return str(int(order.order_id[-4:]) % self.groups) if self.groups else None
@@ -51,6 +54,8 @@ JOBS = {
     "10, each writes to DynamoDB and publishes on success": Job("DynamoDB"),
     "10, the same atomically": Job("DynamoDB", "commit"),
     "10, each writes to PostgreSQL and publishes atomically": Job("PostgreSQL", "commit"),
+    "10, each is idempotent, writes to DynamoDB and publishes": Job("DynamoDB", "commit", is_idempotent=True),
+    "10, each is idempotent, writes to PostgreSQL and publishes": Job("PostgreSQL", "commit", is_idempotent=True),
     "100 records of a stream, each publishes on success": Job(is_stream=True),
     "100, each writes to DynamoDB and publishes atomically": Job("DynamoDB", "commit", is_stream=True),
     "100, each writes to PostgreSQL and publishes atomically": Job("PostgreSQL", "commit", is_stream=True),
@@ -93,9 +98,10 @@ def ours(job: Job, connection: Connection | None) -> Handler:
         registry.provide(Connection, transaction, scope="message")
         registry.outbox(DynamoOutbox() if job.writes_to == "DynamoDB" else SqlOutbox(Connection))
         handler = in_dynamodb if job.writes_to == "DynamoDB" else in_postgresql
-    registry.register("Order.0", handler, source=Stream("orders") if job.is_stream else Queue("orders"))
+    source = Stream("orders") if job.is_stream else Queue("orders")
+    registry.register("Order.0", handler, source=source, idempotent=job.is_idempotent)
     destinations = {"queue:next": ARN.format("sqs", "next.fifo" if job.groups else "next")}
-    wiring = WIRING._replace(destinations=destinations, outbox_table="outbox", stack="Bench")
+    wiring = WIRING._replace(destinations=destinations, table="keys", outbox_table="outbox", stack="Bench")
     return Dispatcher(registry, report_batch_item_failures=True, wiring=wiring)
 
 
@@ -113,7 +119,15 @@ def powertools(job: Job, connection: Connection | None) -> Handler:
         fifo = {"MessageGroupId": job.group_of(order), "MessageDeduplicationId": order.order_id} if job.groups else {}
         sqs.send_message(QueueUrl="next", MessageBody=order.model_dump_json(), MessageAttributes=KEY, **fifo)
 
-    return lambda event, context: process_partial_response(event, handle, processor, context)
+    config = IdempotencyConfig(event_key_jmespath="messageId")
+    keys = DynamoDBPersistenceLayer("keys")
+    handle_once = idempotent_function(handle, data_keyword_argument="record", persistence_store=keys, config=config)
+
+    def handler(event: Any, context: Any) -> Any:
+        config.register_lambda_context(context)
+        return process_partial_response(event, handle_once if job.is_idempotent else handle, processor, context)
+
+    return handler
 
 
 def ask_server(operation: str, **params: Any) -> Any:
@@ -123,6 +137,8 @@ def ask_server(operation: str, **params: Any) -> Any:
 
 
 def timed(handler: Handler, event: Any) -> float:
+    for record in event["Records"]:  # An idempotent route would skip a message that it has seen.
+        record["messageId"] = str(uuid4())
     started = time.perf_counter()
     report = handler(event, context())
     seconds = time.perf_counter() - started
@@ -144,17 +160,33 @@ def compare_batches(connection: Connection | None) -> None:
         print(f"  {title}: {own:.0f} ms; Powertools with boto3 {peer:.0f} ms; {own / peer:.2f}x", flush=True)
 
 
-def fill(connection: Connection | None, count: int, delay: float) -> None:
+def measure_stuck_group(store: str, connection: Connection | None) -> None:
+    """Its rows are of a version that the function cannot read, so none is sent."""
+    function = ours(Job(store, "commit", groups=1), connection)
+    for count in (100, 50_000 if connection else 3000):
+        fill(connection, count, -3600, group="stuck")
+        is_done = False
+        while not is_done:  # The first sweeps mark the rows, which are timers.
+            is_done = sweep_once(function)[1]["is_done"]
+        ask_server("Count")
+        seconds = in_turn({"stuck": lambda: sweep_once(function)[0]}, 9)["stuck"]
+        calls = ask_server("Count")["calls"] // 10
+        print(f"  {store}, a sweep with {count:,} rows in a stuck group: {seconds * 1000:.1f} ms, {calls} calls to AWS")
+
+
+def fill(connection: Connection | None, count: int, delay: float, group: str | None = None) -> None:
     """Leave the outbox with only this many named timers."""
-    message = make_outgoing(Queue("next"), "Order.0", body(0), SendOptions(), {})
+    message = make_outgoing(Queue("next"), "Order.0", body(0), SendOptions(), None)
     row: Row = row_of(message, SendOptions(), 0)._replace(due_at=microseconds(time.time() + delay))
+    if group:
+        row = row._replace(ordered_group=group, version=0)
     if connection is None:
         ask_server("Fill", row=row._asdict() | {"body": b64encode(row.body).decode()}, count=count)
         return
     connection.execute("TRUNCATE routed_outbox")
     connection.execute(
-        "INSERT INTO routed_outbox SELECT md5(n::text), 'Bench', %(destination)s, 'timer-' || n, NULL, %(due_at)s, n, "
-        "%(due_at)s, 1, %(envelope)s, %(body)s FROM generate_series(1, %(count)s) n",
+        "INSERT INTO routed_outbox SELECT md5(n::text), 'Bench', %(destination)s, 'timer-' || n, %(ordered_group)s, "
+        "%(due_at)s, n, %(due_at)s, %(version)s, %(envelope)s, %(body)s FROM generate_series(1, %(count)s) n",
         row._asdict() | {"count": count},
     )
     connection.execute("ANALYZE routed_outbox")
@@ -192,6 +224,7 @@ def measure_sweeps(store: str, connection: Connection | None) -> None:
             f"  {store}, a sweep with {count:,} rows not yet due: {seconds * 1000:.1f} ms, {calls} calls to AWS",
             flush=True,
         )
+    measure_stuck_group(store, connection)
 
 
 def run() -> None:

@@ -4,7 +4,7 @@ from shop.store import Store
 
 
 class MemoryStore(dict):
-    """It also holds the items that handlers have put through a `Transaction`."""
+    """It also holds what handlers have written through a `Transaction`."""
 
     table_name = "shop"
 
@@ -12,7 +12,13 @@ class MemoryStore(dict):
         self._harness = harness
 
     def get(self, name):
-        committed = {action.keywords["Item"]["id"]: action.keywords["Item"] for action in self._harness.committed}
+        committed = {}
+        for action in self._harness.committed:
+            if action.kind == "put":
+                committed[action.keywords["Item"]["id"]] = action.keywords["Item"]
+            else:  # The shop's only update adds to the revenue.
+                totals = committed.setdefault("totals", {"revenue": 0})
+                totals["revenue"] += action.keywords["ExpressionAttributeValues"][":total"]
         return (self | committed).get(name)
 
     def put(self, name, fields):

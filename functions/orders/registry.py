@@ -20,6 +20,6 @@ event_registry.provide(Store, Store)
 
 event_registry.register(None, place_order, source=Post("/orders", status=202))
 event_registry.register(None, get_order, source=Get("/orders/{order_id}"))
-event_registry.register("Order.Placed", accept_order, source=Queue("orders"))
+event_registry.register("Order.Placed", accept_order, source=Queue("orders"), idempotent=lambda order: order.order_id)
 event_registry.register("Order.Cancelled", OrderCancelledHandler, source=Queue("orders"))
 event_registry.register("Review.Due", ask_for_review, source=Queue("orders"))

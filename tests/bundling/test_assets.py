@@ -105,7 +105,6 @@ def test_the_layer_has_the_targets_wheels_and_only_the_runtime(machine):
         "messages.py",
         "responses.py",
     }
-    assert not list(python.glob("aws_lambda_powertools*"))
     assert all(
         path.stat().st_nlink == 1
         for path in everything_in(dependencies.installed(Requirements(), Target("3.14", machine))).values()

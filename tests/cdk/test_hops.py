@@ -62,7 +62,7 @@ def calls(tmp_path_factory):
         harness.advance(timedelta(seconds=10))
         with patch.object(harness.module("hub", "registry"), "finished", lambda *_: harness.spend(inf)):
             harness.send("uploads", b'{"Service": "Amazon S3", "Event": "s3:TestEvent"}', "in/slow")
-    # A record with a group, and Powertools' second look at a key.
+    # A record with a group, and a second look at an idempotency key.
     return made | {("hub", "kinesis", "put_record", "feed-0"), ("hub", "dynamodb", "get_item", "idempotency-0")}
 
 

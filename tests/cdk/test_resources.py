@@ -349,6 +349,6 @@ def test_functions_with_the_same_dependencies_share_a_layer_within_a_stack_only(
     other = Stack(stack.node.root, "Other")
     one, two, three = add(routes("Invoke()"), "A"), add(routes("Invoke()"), "B"), add(routes("Invoke()"), "C", other)
     idempotent = add('r.register("K", handle, idempotent=True)', "D")
-    assert one.layer is two.layer
-    assert len({id(each.layer) for each in (one, three, idempotent)}) == 3
+    assert one.layer is two.layer is idempotent.layer
+    assert one.layer is not three.layer
     assert (one.idempotency_table, len(resources(template_of(stack), "DynamoDB::Table"))) == (None, 1)

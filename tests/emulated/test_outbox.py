@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from bench.postgres_server import INITDB, running_postgres
+from routed.cdk.alias import SWEEP_ALIAS
 from routed.registry.outbox import SWEEP
 from tests.acceptance.account import somewhere_to_deploy
 from tests.acceptance.run import RUN
@@ -83,7 +84,7 @@ def app(tmp_path_factory):
 
 def sweep(app, store):
     """The schedule would do this within a minute."""
-    target = app.read_sources()[store].target
+    target = f"{app.read_sources()[store].lambda_name}:{SWEEP_ALIAS}"
     return json.load(app.emulator.client("lambda").invoke(FunctionName=target, Payload=json.dumps(SWEEP))["Payload"])
 
 

@@ -153,7 +153,7 @@ def test_a_handler_that_commits_by_itself_can_answer_a_failed_condition(calls):
     ],
 )
 def test_a_commit_that_fails_names_its_cause(error, said, calls):
-    calls.errors.append(error)
+    calls.errors += [error] * 1000
     with pytest.raises(CommitError, match=said):
         shop().send("q", Item(id="1"))
 

@@ -376,7 +376,7 @@ def test_names_and_bodies_stay_text(database):
 
     harness = Harness(registry)
     harness.send("q", Item(id="1"))
-    assert database.query("SELECT name FROM routed_outbox") == [(text,)]
+    assert database.query("SELECT name FROM routed_outbox") == [(f'{text}\x1f"K"',)]
     harness.advance(MINUTE)
     assert seen == [(f"{text}\0", text, b"\0\xff")]
 

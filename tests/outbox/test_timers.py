@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from routed import Event, EventRegistry, Invoke, PublishError, Queue, Stream, Topic
 from routed.outbox import DynamoOutbox, SqlOutbox, Transaction
-from routed.outbox.rows import Row, message_in, row_of
+from routed.outbox.rows import Row, mark_of, message_in, row_of
+from routed.outbox.sql.database import Database
 from routed.registry.outbox import OUTBOX_FIELD, SWEEP
 from routed.registry.publisher import SendOptions
 from routed.runtime.logs import metric_lines
@@ -30,10 +31,11 @@ FIFO = Queue("out", fifo=True)
 class Shop:
     """Functions that share an outbox. `do` runs some code in a handler of the first that has a transaction."""
 
-    def __init__(self, database, *destinations, **options):
+    def __init__(self, database, *destinations, has_other_key=False, **options):
         self._work = None
         made = [self._function(database, destination, number) for number, destination in enumerate(destinations)]
         self.publishers = [publisher for _, publisher in made]
+        self.other_key = made[0][0].publishes(destinations[0], "Other", Item) if has_other_key else None
         self.out = self.publishers[0]
         self.harness = Harness(*(registry for registry, _ in made), **options)
 
@@ -129,6 +131,84 @@ def test_a_name_replaces_the_waiting_timer_and_is_free_once_that_has_fired(shop)
     assert shop.sent() == ["third", "fourth"]
 
 
+def test_a_name_belongs_to_its_key(shop):
+    shop = shop(has_other_key=True)
+    shop.send("renewal", name="7", delay=DAY)
+    shop.do(lambda: shop.other_key.cancel("7"))
+    shop.do(lambda: shop.other_key.send(Item(id="reminder"), name="7", delay=2 * DAY))
+    rows = shop.ask({"do": "list", "select": {"name": "7"}, "limit": 10})["rows"]
+    assert [(row["key"], row["name"]) for row in rows] == [("K", "7"), ("Other", "7")]
+    shop.harness.advance(3 * DAY)
+    assert shop.sent() == ["renewal", "reminder"]
+
+
+@pytest.mark.parametrize(
+    ("change", "sent"),
+    [
+        (lambda shop: shop.out.cancel("7"), []),
+        (lambda shop: shop.out.send(Item(id="new"), name="7", delay=DAY), ["new"]),
+        (lambda shop: shop.other_key.cancel("7"), ["old"]),
+        (lambda shop: shop.other_key.send(Item(id="new"), name="7", delay=2 * DAY), ["old", "new"]),
+    ],
+)
+def test_a_timer_that_was_stored_with_its_name_alone_belongs_to_its_key_too(shop, change, sent):
+    shop = shop(has_other_key=True)
+    with patch("routed.outbox.rows.stored_name", lambda name, key: name):
+        shop.send("old", name="7", delay=DAY)
+    assert len(shop.ask({"do": "list", "select": {"name": "7"}, "limit": 10})["rows"]) == 1
+    shop.do(lambda: change(shop))
+    shop.harness.advance(3 * DAY)
+    assert shop.sent() == sent
+
+
+def test_a_stuck_group_costs_a_sweep_one_try_and_no_write_however_long_it_is(shop):
+    shop, real_execute, steps = shop(FIFO), Database.execute, []
+
+    def execute(self, sql, **parameters):
+        rows = real_execute(self, sql, **parameters)
+        steps.append((sql.split()[0], len(rows)))
+        return rows
+
+    def steps_of_a_sweep():
+        real_call = FakeAws.call
+
+        def call(self, service, operation, params, region, seconds):
+            steps.append((operation, params.get("Limit")))
+            return real_call(self, service, operation, params, region, seconds)
+
+        steps.clear()
+        with patch.object(FakeAws, "call", call), patch.object(Database, "execute", execute):
+            shop.harness.advance(MINUTE)
+        return list(steps)
+
+    def add_rows(times):
+        for _ in range(times):
+            shop.do(lambda: shop.out.send_many([Item(id="behind")] * 90, group="stuck"))
+
+    with refusing("poison"):
+        shop.send("poison", group="stuck")
+        add_rows(1)
+        with_few = steps_of_a_sweep()
+        add_rows(20)
+        assert steps_of_a_sweep() == with_few
+        assert not {"UPDATE", "transact_write_items", "batch_write_item"}.intersection(name for name, _ in with_few)
+        shop.send("timer", group="other", delay=30)
+        shop.harness.advance(MINUTE)
+        assert shop.sent() == ["timer"]
+    shop.harness.advance(MINUTE)
+    assert len(shop.sent()) == 2 + 21 * 90
+
+
+def test_the_waiting_rows_of_many_groups_leave_in_one_sweep(shop):
+    shop = shop(FIFO)
+    with shop.harness.publishing_fails():
+        for start in range(0, 600, 50):
+            numbers = range(start, start + 50)
+            shop.do(lambda numbers=numbers: [shop.out.send(Item(id=str(n)), group=str(n % 500)) for n in numbers])
+    shop.harness.advance(MINUTE)
+    assert sorted(map(int, shop.sent())) == list(range(600))
+
+
 def test_another_function_can_cancel_a_timer_of_the_same_destination(shop):
     shop = shop(Topic("out"), Topic("out"), Topic("other"))
     shop.send("cancelled", name="a", delay=DAY)
@@ -200,7 +280,7 @@ def test_on_postgresql_a_locked_group_does_not_hold_back_the_others(postgres):
     for text in ("1a", "1b", "2b", "1c"):
         shop.send(text, name=text, group=text[1], delay=1)
     with database.connect() as other:
-        other.execute("SELECT 1 FROM routed_outbox WHERE name = '1b' FOR UPDATE")
+        other.execute("SELECT 1 FROM routed_outbox WHERE name LIKE '1b%' FOR UPDATE")
         shop.harness.advance(MINUTE)
     assert shop.sent() == ["1a", "1c"]
     shop.harness.advance(MINUTE)
@@ -353,7 +433,9 @@ def test_rows_of_version_1_keep_their_form():
     """Deployed tables hold these. Add a version, and never edit this one."""
     attributes = {"a": TypedValue("String", "é"), "b": TypedValue("Binary", b"\0\xff")}
     message = Outgoing("0123", Queue("out"), "K", '{"id":"é"}', attributes, "g", 0)
-    assert row_of(message, SendOptions(delay=5, name="name"), 1_800_000_000)._replace(serial=0) == VERSION_1
+    row = row_of(message, SendOptions(delay=5, name="name"), 1_800_000_000)
+    assert row._replace(serial=0) == VERSION_1._replace(name='name\x1f"K"')
+    assert mark_of("g") == 51634563129509
     assert message_in(VERSION_1, Queue("out")) == message
     assert message_in(VERSION_1._replace(version=2), Queue("out")) is None
 

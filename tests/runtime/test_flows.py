@@ -131,7 +131,7 @@ def test_a_caller_can_give_its_flow_in_the_client_context():
 
 @pytest.mark.parametrize(
     ("attribute_count", "size", "has_room"),
-    [(7, 1, True), (8, 1, False), (9, 1, False), (0, 256 * 1024 - 60, False), (0, 300_000, True)],
+    [(6, 1, True), (7, 1, False), (9, 1, False), (0, 256 * 1024 - 60, False), (0, 300_000, True)],
 )
 def test_a_flow_never_takes_the_room_of_a_message_or_of_its_reason(attribute_count, size, has_room):
     registry = EventRegistry()

@@ -51,7 +51,7 @@ def handle(ledger, entry, gate=None, claim=None):
         ledger.add_gate([entry], gate)
     if claim:
         ledger.add_claim(entry, claim)
-        ledger.note_result(entry, claim, None)
+        ledger.mark_claim_handled(entry, claim)
     ledger.mark_handled(entry)
 
 
@@ -262,7 +262,7 @@ def test_no_key_of_an_array_is_completed_after_one_that_could_not_be():
     ledger.start(entry)
     for key in (first, second):
         ledger.add_claim(entry, key)
-        ledger.note_result(entry, key, None)
+        ledger.mark_claim_handled(entry, key)
     assert second.ended is None
 
 

@@ -201,9 +201,8 @@ def test_a_direct_call_returns_decimals_as_numbers(idempotent):
     registry = EventRegistry()
     registry.register("K", lambda request: ROW, source=Invoke(), idempotent=idempotent and (lambda request: "key"))
     harness = Harness(registry)
-    share = LONG if idempotent else Decimal(LONG)
     for _ in range(2):
-        assert harness.send("invoke", {}) == {"count": 3, "share": share, "sizes": [1.5], "name": "3"}
+        assert harness.send("invoke", {}) == {"count": 3, "share": Decimal(LONG), "sizes": [1.5], "name": "3"}
 
 
 VALUES = st.recursive(

@@ -39,6 +39,8 @@ class Case:
     routes: tuple[Route, ...] = (Route(),)
     batch_size: int | None = None
     retry_minutes: int = 4
+    has_one_attempt: bool = False
+    """Whether a message is dead-lettered at its first failure."""
     concurrency: int = 1
     has_rate: bool = False
 
@@ -84,6 +86,9 @@ class Case:
 
     def route_of(self, sent):
         return self.routes[sent.route % len(self.routes)]
+
+    def is_exactly_once(self, route):
+        return self.is_idempotent(route) and route.takes_transaction and self.when == "commit"
 
     def is_idempotent(self, route):
         """The registry refuses it for a `Batch`, and with a shared service."""
@@ -145,6 +150,7 @@ def draw(seed):
         has_duplicates=dice.random() < 0.25,
         has_flaky_settling=dice.random() < 0.15,
         sandboxes=dice.choice([1, 1, 3, None]),
+        has_one_attempt=dice.random() < 0.08,
     )
     # There are fewer faults than attempts, so they alone are never a reason for a dead letter.
     return replace(case, faults=tuple(_draw_fault(case, dice) for _ in range(dice.choice([0, 1, 1, 2, 3]))))
@@ -153,7 +159,7 @@ def draw(seed):
 def _draw_fault(case, dice):
     steps = ["any", "any", "handler", "commit"]
     steps += ["send", "send"] if case.when else []
-    steps += ["put_item", "update_item", "update_item", "delete_item"] if case.idempotent else []
+    steps += ["put_item", "complete", "complete", "delete_item"] if case.idempotent else []
     steps += ["transact_write_items", "batch_write_item", "query"] if case.uses_dynamo else []
     steps += ["middleware"] if case.middleware else []
     steps += ["decorator"] if case.wrap else []

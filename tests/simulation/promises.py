@@ -25,6 +25,9 @@ class Model:
     def is_idempotent(self, number):
         return self.case.is_idempotent(self.case.route_of(self.sent[number]))
 
+    def is_exactly_once(self, number):
+        return self.case.is_exactly_once(self.case.route_of(self.sent[number]))
+
     def groups(self):
         """Return the acknowledged numbers of each group, in the order in which they were sent."""
         groups = {}
@@ -45,7 +48,7 @@ def nothing_is_lost(model):
     for number in model.acknowledged:
         if number not in model.history.effects:
             yield f"{number} has no effect and is no dead letter"
-        elif model.case.wrap and number not in model.history.flushed:
+        elif model.case.wrap and number not in model.history.flushed and not model.is_exactly_once(number):
             yield f"{number} is acknowledged, but no decorator returned after it"
 
 
@@ -78,7 +81,8 @@ def a_message_is_dead_lettered_only_for_its_own_failure(model):
     for number in history.dead_letters.keys() - model.bad:
         has_run = any(other // 10 == number // 10 for other in history.started)
         # A fault may strike in a decorator or a service, before the handler starts.
-        if not ((has_run or history.faults) and _may_lose_its_attempts(model)):
+        has_failed = has_run or history.faults or model.case.wrap == "leaves one out once"
+        if not (has_failed and _may_lose_its_attempts(model)):
             yield f"{number}: {history.dead_letters[number]}"
 
 
@@ -88,7 +92,7 @@ def _may_lose_its_attempts(model):
     # On a queue, a crash counts twice: for the delivery that crashed, and for the one that finds its note.
     setbacks = sum(2 if fault.how == "crash" else 1 for fault in model.history.faults)
     setbacks += ("retry once" in model.does.values()) + (case.wrap == "leaves one out once")
-    if setbacks >= 5:  # It has had its attempts.
+    if setbacks >= 5 or case.has_one_attempt:  # It has had its attempts.
         return True
     has_outage = case.outage in ("database", "destination")
     if has_outage and (case.is_long_outage or model.history.faults):  # Together they can outlast `retry_for`.
@@ -151,6 +155,15 @@ def an_idempotent_route_skips_repeats(model):
             yield f"{number} took effect {history.effects.count(number)} times"
 
 
+def a_key_in_the_transaction_commits_each_effect_once(model):
+    """That holds under every fault. A key is remembered for a day, and no outage here is that long."""
+    for number in filter(model.is_exactly_once, model.sent):
+        if model.history.effects.count(number) > 1:
+            yield f"{number} took effect {model.history.effects.count(number)} times"
+        if len(model.history.stable_ids.get(number, ())) > 1:
+            yield f"{number} was announced under several ids"
+
+
 def the_rate_holds(model):
     case, history = model.case, model.history
     if not case.has_rate or case.source not in ("standard", "fifo"):
@@ -182,6 +195,7 @@ PROMISES = (
     what_is_committed_is_announced_and_nothing_else,
     a_timer_fires_unless_it_is_cancelled,
     an_idempotent_route_skips_repeats,
+    a_key_in_the_transaction_commits_each_effect_once,
     the_rate_holds,
     no_value_is_logged,
     no_call_blocks_the_event_loop,

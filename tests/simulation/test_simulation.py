@@ -36,7 +36,7 @@ FOUND = {
         source="fifo",
         messages=(Sent(), Sent()),
         idempotent="by id",
-        faults=(Fault("update_item", 1, "error"), Fault("update_item", 2, "error")),
+        faults=(Fault("complete", 1, "error"), Fault("complete", 2, "error")),
         has_duplicates=True,
     ),
     "a handler with no transaction follows one whose transaction is open": Case(
@@ -62,6 +62,24 @@ FOUND = {
     ),
     "a Batch goes on after a failed item": Case(
         source="fifo", messages=(Sent(("retry once",)), Sent()), routes=(Route(batch="goes on"),), when="success"
+    ),
+    "the same, and the failed item has no attempt left": Case(
+        source="fifo",
+        messages=(Sent(("fail",)), Sent()),
+        routes=(Route(batch="goes on"),),
+        when="success",
+        has_one_attempt=True,
+    ),
+    "the same within an array of a Batch": Case(
+        source="fifo", messages=(Sent(("retry once", "ok")),), routes=(Route(batch="goes on"),), when="commit"
+    ),
+    "the process ends just after a commit": Case(
+        messages=(Sent(),),
+        routes=(Route(takes_transaction=True),),
+        idempotent="by id",
+        when="commit",
+        outbox="sql",
+        faults=(Fault("commit", 2, "crash", "after"),),
     ),
     "the first element of an array is slow": Case(messages=(Sent(("slow", "ok", "ok")),), has_rate=True),
 }

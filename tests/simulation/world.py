@@ -56,6 +56,8 @@ class History:
     flushed: set = field(default_factory=set)
     """The numbers that were handled in a decorator that then returned."""
     announced: list = field(default_factory=list)
+    stable_ids: dict = field(default_factory=dict)
+    """The ids under which each number was announced on a queue."""
     timers_fired: set = field(default_factory=set)
     dead_letters: dict = field(default_factory=dict)
     """The reason of each number."""
@@ -178,6 +180,8 @@ class World:
     def _source(self):
         case = self.case
         options = {"batch_size": case.batch_size, "retry_for": case.retry_minutes * 60}
+        if case.has_one_attempt:
+            options |= {"max_attempts": 1, "retry_for": 0}
         if case.source == "stream":
             return Stream("in", shards=2, **options)
         if case.source == "change":
@@ -342,7 +346,10 @@ class World:
             raise ConnectionError
         if is_send and self._is_away("destination"):
             raise ConnectionError
-        with self._step("send" if is_send else operation, seconds=seconds):
+        step = "send" if is_send else operation
+        if params.get("Item", {}).get("status") == {"S": "COMPLETED"}:
+            step = "complete"
+        with self._step(step, seconds=seconds):
             if is_send:
                 return self._send(operation, target, params)
             puts = [action["Put"] for action in params.get("TransactItems", ()) if "Put" in action]
@@ -361,6 +368,9 @@ class World:
             job = json.loads(entry.get("MessageBody") or entry["Data"])
             codes.append("Refused" if job["does"] == "fail send" else None)
             sent_id = entry.get("MessageDeduplicationId") or object()
+            if target.startswith("out-") and "MessageAttributes" in entry:
+                stable_id = entry["MessageAttributes"]["routed_id"]["StringValue"]
+                self.history.stable_ids.setdefault(job["number"], set()).add(stable_id)
             if target.startswith("timers-"):
                 self.history.timers_fired.add(job["number"])
             elif codes[-1] is None and sent_id not in self._sent_ids:

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.projects import ROOT
 
-FORMATS = {1: "967e7c7", 2: "ae7274e"}
-"""The commit of each format in which a release has stored things. The archive and NATS came with format 2."""
+FORMATS = {1: "967e7c7", 2: "ae7274e", 3: "17e363f"}
+"""The commit of each format in which a release has stored things. The archive and NATS came with format 2,
+and the outbox with format 3."""
 
 
 def released(commit, folder, app):

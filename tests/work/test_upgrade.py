@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from routed.work.jetstream.connection import NatsMessage
 from routed.work.jetstream.names import NOTES_STREAM, SourceNames
 from tests.support.deployed import eventually
@@ -36,9 +38,10 @@ r.register("Tick", work, source=Schedule("rate(1 day)", detail={"id": "tick"}))
 ATTRIBUTES = [("count", "7"), ("data", b"\xff"), ("event_type", "Job"), ("name", "é")]
 
 
-def test_streams_notes_and_dead_letters_outlast_an_upgrade(nats, tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_streams_notes_and_dead_letters_outlast_an_upgrade(version, nats, tmp_path):
     (old := tmp_path / "old").mkdir()
-    released(FORMATS[2], old, "anywhere")
+    released(FORMATS[version], old, "anywhere")
     function_folder(nats.root / "f", FUNCTION)
     old_worker = nats.start(entry="f", PYTHONPATH=str(old / "constructs")).ready()
     nats.send("q", {}, key="Spread")

@@ -20,6 +20,7 @@ from routed.bundling.cache import cached_folder, digest, location
 from routed.bundling.files import content_digest, everything_in, walk
 from routed.bundling.installer import Installer, app_versions
 from routed.bundling.private_keys import holds_private_key
+from routed.bundling.pydantic_version import PYDANTIC
 from routed.bundling.requirements import Requirements
 from routed.bundling.target import Target
 
@@ -48,9 +49,7 @@ def local_origins(requirements: Requirements, target: Target) -> list[Path]:
 
 
 def _installation(requirements: Requirements, target: Target) -> _Installation:
-    inputs = digest(
-        requirements.declared, requirements.located, requirements.added, app_versions(), target, sys.platform
-    )
+    inputs = digest(requirements.declared, requirements.located, PYDANTIC, app_versions(), target, sys.platform)
     record = location("records", inputs)
     installation = _find_cached(inputs, record) or _install(requirements, target, inputs, record)
     for note in installation.notes:

@@ -13,14 +13,12 @@ from routed.bundling.dependency_files import listed_in, parse_requirements
 from routed.bundling.files import display_path
 from routed.bundling.locks import as_pylock, options_for_added_packages
 from routed.bundling.pruning import ROUTED, check_can_be_pruned, only_for_routed
-from routed.bundling.pydantic_version import MINIMUM, check_pins
+from routed.bundling.pydantic_version import MINIMUM, PYDANTIC, check_pins
 from routed.bundling.requirements import Requirements
 from routed.bundling.target import Target, uv
 from routed.plan.errors import SynthError
 
-# The dispatcher's dependencies, and those that they bring in.
-_DIRECT = ("pydantic", "aws-lambda-powertools")
-_TRANSITIVE = ("pydantic-core", "annotated-types", "typing-extensions", "typing-inspection", "jmespath")
+_PYDANTIC_AND_DEPENDENCIES = ("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection")
 _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)==")
 Arguments = Sequence[str | Path]
 
@@ -37,7 +35,7 @@ class Installer:
         self._wheels_only: list[str] = []
 
     def install(self) -> None:
-        file, lock, added = self._requirements.file, self._requirements.lock, self._requirements.added
+        file, lock = self._requirements.file, self._requirements.lock
         if file:
             check_can_be_pruned(file, lock)
             if lock:
@@ -46,7 +44,7 @@ class Installer:
                 self._install_unlocked(file)
             self._prune(file)
         if lock or not file:
-            self._add(added)
+            self._add([PYDANTIC])
         present = self._versions()
         if "botocore" in present and "boto3" not in present:  # Lambda's boto3 works only with its own botocore.
             minor, patch = map(int, present["botocore"].split(".")[1:3])
@@ -68,7 +66,7 @@ class Installer:
 
     def _install_unlocked(self, file: Path) -> None:
         try:
-            self._install_preferring_app_versions("--reinstall", *self._arguments_for(file), *self._requirements.added)
+            self._install_preferring_app_versions("--reinstall", *self._arguments_for(file), PYDANTIC)
         except SynthError:
             check_pins(file, self._target)
             raise
@@ -83,7 +81,7 @@ class Installer:
         if ROUTED not in installed and not pinned:
             return
         listed = [requirement for requirement in listed_in(file) if requirement.name not in pinned]
-        listed += parse_requirements(self._requirements.added)
+        listed += parse_requirements([PYDANTIC])
         if unneeded := only_for_routed(installed, listed, pinned, self._target):
             options = ("--quiet", "--python", self._target.executable(), "--target", self.folder)
             result = uv("pip", "uninstall", *options, *sorted(unneeded), cwd=self._requirements.folder)
@@ -104,7 +102,7 @@ class Installer:
 
     def _install_preferring_app_versions(self, *arguments: str | Path) -> None:
         """Install with as many of the CDK app's versions as the project allows, since its tests ran with those."""
-        for names in ((*_DIRECT, *_TRANSITIVE), _DIRECT, _DIRECT[:1], _DIRECT[1:]):
+        for names in (_PYDANTIC_AND_DEPENDENCIES, ("pydantic",)):
             try:
                 return self._install("--constraints", self._write("app.txt", app_versions(names)), *arguments)
             except _Conflict:
@@ -169,7 +167,7 @@ class Installer:
 
 
 @cache
-def app_versions(names: tuple[str, ...] = (*_DIRECT, *_TRANSITIVE)) -> tuple[str, ...]:
+def app_versions(names: tuple[str, ...] = _PYDANTIC_AND_DEPENDENCIES) -> tuple[str, ...]:
     pins = []
     for name in names:
         try:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from routed.bundling.cache import digest
 from routed.bundling.dependency_files import Line, is_requirements_txt, lines_by_file, lines_of, toml, tool
 from routed.bundling.files import absolute, display_path
 from routed.bundling.pruning import pinned_for_routed
-from routed.bundling.pydantic_version import PYDANTIC
 from routed.plan.errors import SynthError
 
 _FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(?:file://)?(.+)")
@@ -36,8 +35,6 @@ class Requirements:
     """The requirement lines and the project's settings, which are the same on any machine and in any folder."""
     located: tuple[str, ...] = ()
     """What depends on the location: the resolved paths in `declared`, and a digest of the lock and of uv's settings."""
-    added: tuple[str, ...] = (PYDANTIC,)
-    """The packages that routed adds for the dispatcher."""
     folder: Path | None = None
     """The folder that uv runs in, where it finds its settings and where a package's relative path starts."""
     lock: Path | None = None
@@ -55,9 +52,6 @@ class Requirements:
     @property
     def digest(self) -> str:
         return digest(self.declared, self.located, self.file)
-
-    def with_idempotency(self) -> "Requirements":
-        return replace(self, added=(*self.added, "aws-lambda-powertools>=3.20,<4"))
 
 
 def requirements_of(entry: Path, named: Path | None = None, app_folder: Path | None = None) -> Requirements:

@@ -71,12 +71,21 @@ class Alarms:
                 threshold=_HOUR * 1000,
                 statistic="Maximum",
             )
-        if any(source.store and source.settles != "per_item" for source in sources):
+        if self._sources_have_destinations():
             self._add_for_invocations(
                 "DestinationFailures",
                 "DestinationDeliveryFailures",
                 f"Lambda could not store a failed message of {name}, and dropped it. Check that the role may write to "
                 "the failure bucket or queue and use its key, then recover the records from the stream.",
+            )
+
+    def for_callers_destination(self) -> None:
+        if not self._sources_have_destinations():  # Otherwise `for_function` adds the alarm.
+            self._add_for_invocations(
+                "DestinationFailures",
+                "DestinationDeliveryFailures",
+                f"Lambda could not store a failed call of {self._plan.name}, and dropped it. Check that the role may "
+                "write to the failure queue and use its key, then ask the caller to send it again.",
             )
 
     def for_function_dead_letters(self) -> None:
@@ -200,6 +209,10 @@ class Alarms:
             periods=self._periods_of_an_invocation,
             datapoints_to_alarm=1,
         )
+
+    def _sources_have_destinations(self) -> bool:
+        sources = [consumer.source for consumer in self._plan.consumers.values()]
+        return any(source.store and source.settles != "per_item" for source in sources)
 
     def _subject(self, consumer: Consumer) -> str:
         return f'the source "{consumer.source.name}" of {self._plan.name}'

@@ -12,15 +12,18 @@ from routed.cdk.ids import construct_id
 from routed.cdk.internals import is_known
 from routed.registry.source import CALLERS_ALIAS
 
+SWEEP_ALIAS = "routed-sweep"
 _ASYNCHRONOUS = ("on_failure", "on_success", "retry_attempts", "max_event_age")
 """The settings for asynchronous invocations. Lambda keeps them separately for each alias or version."""
 
 
-def alias_problems(alias: object, provisioned: Any, props: Mapping[str, Any]) -> Iterator[str]:
+def alias_problems(alias: object, provisioned: Any, props: Mapping[str, Any], *, has_outbox: bool) -> Iterator[str]:
     if alias is not None and not (isinstance(alias, str) and re.fullmatch(r"(?![0-9]+$)[\w-]{1,128}", alias, re.ASCII)):
         yield f'alias={alias!r} must be a name of letters, digits, - and _, such as "live".'
     if alias == CALLERS_ALIAS:
         yield f'alias="{alias}" is taken by grant_invoke. Choose another name.'
+    if alias == SWEEP_ALIAS:
+        yield f'alias="{alias}" is taken by the sweep of an outbox. Choose another name, such as "live".'
     for name, given in (("provisioned_concurrency", provisioned), ("snap_start", props.get("snap_start"))):
         if given and alias is None:
             yield f'{name}= applies only to a published version, which no trigger would call. Add alias="live".'
@@ -32,6 +35,11 @@ def alias_problems(alias: object, provisioned: Any, props: Mapping[str, Any]) ->
             yield f"provisioned_concurrency={provisioned!r} must be a whole number."
         elif reserved is not None and is_known(reserved) and provisioned > reserved:
             yield f"provisioned_concurrency={provisioned} is above reserved_concurrent_executions={reserved}. Lower it."
+        elif has_outbox and provisioned and provisioned == reserved:
+            yield (
+                f"provisioned_concurrency={provisioned} takes all of reserved_concurrent_executions={reserved}, so "
+                "Lambda could throttle every sweep of the outbox. Reserve at least one more."
+            )
 
 
 def new_alias(

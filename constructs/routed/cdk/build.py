@@ -59,6 +59,11 @@ class FunctionBuild:
         """The alias or function that triggers invoke."""
         return self.alias or self.function
 
+    @property
+    def version(self) -> lambda_.IVersion:
+        """The version that triggers run."""
+        return self.alias.version if self.alias else self.function.latest_version
+
     def resource(self, source: Source) -> Resource:
         return self.resources[destination_id(source)]
 
@@ -82,6 +87,12 @@ class FunctionBuild:
         self, identifier: str, alias: lambda_.Alias | None, queue: sqs.IQueue, retries: int | None = None
     ) -> Construct:
         """Send the failed asynchronous calls of `alias` to `queue`. With no alias, send those of $LATEST."""
+        if existing := (alias or self.function).node.try_find_child("EventInvokeConfig"):
+            # CDK has made this for a prop such as retry_attempts=, and Lambda allows no second one.
+            settings = existing.node.default_child
+            assert isinstance(settings, lambda_.CfnEventInvokeConfig)
+            settings.add_property_override("DestinationConfig.OnFailure.Destination", queue.queue_arn)
+            return settings
         config = lambda_.CfnEventInvokeConfig(
             self.scope,
             identifier,
@@ -94,6 +105,18 @@ class FunctionBuild:
         )
         if alias:
             config.node.add_dependency(alias)
+        return config
+
+    def add_default_failure_destination(self, queue: sqs.IQueue, retries: int | None = None) -> Construct:
+        """Send the failed asynchronous calls of the function and of `alias=` to `queue`. Return `target`'s settings.
+
+        The ids are the same with or without schedules, so that adding a schedule updates these settings in place.
+        """
+        # $LATEST gets it even if there is an alias, for the calls that were in flight when the alias was added.
+        config = self.add_failure_destination("ScheduleRetries", None, queue, retries)
+        if alias := self.alias:
+            identifier = construct_id("ScheduleRetries", alias.alias_name)
+            config = self.add_failure_destination(identifier, alias, queue, retries)
         return config
 
     def archive(self) -> Archive | None:

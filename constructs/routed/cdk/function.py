@@ -151,7 +151,10 @@ class RoutedFunction(Exposed):
             *plan.problems,
             *resolution.problems(),
             *resolution.dead_letter_problems(dead_letter_queues or {}),
-            *(f"{where}: {problem}" for problem in alias_problems(alias, provisioned_concurrency, props)),
+            *(
+                f"{where}: {problem}"
+                for problem in alias_problems(alias, provisioned_concurrency, props, has_outbox=bool(plan.outbox))
+            ),
             *key_problems(plan, encryption_key),
             *(f"{where}: {problem}" for problem in outbox_problems(plan, shared, sweep_every, encryption_key)),
             *(f"{where}: {problem}" for problem in address_problems(emails)),
@@ -162,7 +165,7 @@ class RoutedFunction(Exposed):
 
         if package.is_local:  # An emulator takes no snapshots.
             props.pop("snap_start", None)
-        code, self.layer, packages = package.build(plan.idempotent)
+        code, self.layer, packages = package.build()
         self.asset_folders = code.path, packages.path / "python"
         """The built code and its packages, which together make the import path of a worker."""
         self.role = role or iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
@@ -223,7 +226,7 @@ class RoutedFunction(Exposed):
         self.sweep = add_sweep(build, sweep_every) if plan.outbox else None
         """The schedule that sweeps the outbox, or None if there is no outbox."""
         self._wire(build, metrics, where, shares_role=role is not None)
-        if self.alias or self.callers_alias:
+        if self.alias or self.callers_alias or self.sweep:
             before_synth(cast(Construct, self.function.node.default_child), self._finish_aliases)
         if encryption_key and hasattr(encryption_key, "alias_name"):
             # A key alias's ARN is plain text, so CloudFormation infers no dependency from it.

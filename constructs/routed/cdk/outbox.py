@@ -1,16 +1,19 @@
-"""What a function with an outbox gets: the sweep's schedule, its alarms, and the stack's table if it needs one."""
+"""What a function with an outbox gets: the sweep's schedule, alias and alarms, and the stack's table if needed."""
 
 import json
 from collections.abc import Iterator
+from typing import cast
 
 from aws_cdk import CfnOutput, Duration
 from aws_cdk import aws_dynamodb as dynamodb
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_scheduler as scheduler
 from constructs import Construct
 
 from routed.cdk.access import scheduler_role
+from routed.cdk.alias import SWEEP_ALIAS
 from routed.cdk.build import FunctionBuild
 from routed.cdk.resolution import arn_of_key
 from routed.cdk.retention import RETENTION_ORDER
@@ -50,19 +53,21 @@ def outbox_table(build: FunctionBuild) -> dynamodb.Table:
 def add_sweep(build: FunctionBuild, sweep_every: Duration | None) -> scheduler.CfnSchedule:
     """A sweep that is missed needs no retry and no dead letter. The next one finds the same rows."""
     scope, minutes = Construct(build.scope, "Outbox"), int(_minutes(sweep_every) or 1)
-    invoke = iam.PolicyStatement(actions=["lambda:InvokeFunction"], resources=[build.target.function_arn])
+    alias = _sweep_alias(scope, build, minutes)
+    invoke = iam.PolicyStatement(actions=["lambda:InvokeFunction"], resources=[alias.function_arn])
     schedule = scheduler.CfnSchedule(
         scope,
         "Sweep",
         schedule_expression="rate(1 minute)" if minutes == 1 else f"rate({minutes} minutes)",
         flexible_time_window=scheduler.CfnSchedule.FlexibleTimeWindowProperty(mode="OFF"),
         target=scheduler.CfnSchedule.TargetProperty(
-            arn=build.target.function_arn,
+            arn=alias.function_arn,
             role_arn=scheduler_role(scope, [invoke]).role_arn,
             input=json.dumps(SWEEP),
             retry_policy=scheduler.CfnSchedule.RetryPolicyProperty(maximum_retry_attempts=0),
         ),
     )
+    schedule.node.add_dependency(alias)  # This includes its settings. A rate fires as soon as it is created.
     build.triggers.append(schedule)
     build.alarms.for_outbox(schedule)
     assert build.plan.outbox is not None
@@ -74,6 +79,22 @@ def add_sweep(build: FunctionBuild, sweep_every: Duration | None) -> scheduler.C
     value = json.dumps(details | {"lambda": build.function.function_name}, separators=(",", ":"))
     CfnOutput(scope, "Address", value=value, description=OUTBOX_DESCRIPTION)
     return schedule
+
+
+def _sweep_alias(scope: Construct, build: FunctionBuild, minutes: int) -> lambda_.Alias:
+    """Lambda keeps retries and failure destinations for each alias, so those of the routes do not apply to this one."""
+    alias = lambda_.Alias(
+        scope,
+        "Alias",
+        alias_name=SWEEP_ALIAS,
+        version=build.version,
+        retry_attempts=0,
+        max_event_age=Duration.minutes(minutes),  # Otherwise throttled sweeps pile up for six hours.
+    )
+    if build.alias:
+        # The sweep gets a new version only after the handlers have, so never one that a canary rejects.
+        alias.node.add_dependency(cast(Construct, build.alias.node.default_child))
+    return alias
 
 
 def _minutes(sweep_every: Duration | None) -> float | None:

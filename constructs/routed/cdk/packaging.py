@@ -12,6 +12,7 @@ from constructs import Construct
 from routed.bundling.assets import Asset, function_asset, layer_asset, placeholder_asset
 from routed.bundling.cache import digest
 from routed.bundling.files import absolute
+from routed.bundling.pydantic_version import PYDANTIC
 from routed.bundling.reader import PLACEHOLDER, ManifestReader
 from routed.bundling.requirements import named_file, requirements_of
 from routed.bundling.selection import collect
@@ -74,11 +75,11 @@ class Package:
             may_use_app_packages=not is_describing,
         )
 
-    def build(self, idempotent: bool) -> tuple[Asset, lambda_.LayerVersion, Asset]:
+    def build(self) -> tuple[Asset, lambda_.LayerVersion, Asset]:
         """Return the code asset, the layer and the layer's asset."""
-        requirements = self._requirements.with_idempotency() if idempotent else self._requirements
+        requirements = self._requirements
         shared, target = StackResources.of(self._stack), self._target
-        key = requirements.declared, requirements.located, requirements.added, target
+        key = requirements.declared, requirements.located, target
         code = function_asset(self.code, target) if self.bundles else placeholder_asset()
         if self.bundles and self.code.left_out:
             Annotations.of(self._scope).add_info(f"{self.code.omissions()}.")
@@ -92,7 +93,7 @@ class Package:
                     f"Run `uv python install {target.python}`.",
                 )
             # The name depends on what is declared, not installed, so that a snapshot is the same on any machine.
-            name = f"Layer:{digest(requirements.declared, requirements.added, target)[:8]}"
+            name = f"Layer:{digest(requirements.declared, (PYDANTIC,), target)[:8]}"
             while shared.node.try_find_child(name):
                 name += "+"
             layer = lambda_.LayerVersion(

@@ -21,7 +21,7 @@ def notes_table(build: FunctionBuild) -> dynamodb.Table:
 
 
 def _new_table(build: FunctionBuild, identifier: str, removal_policy: RemovalPolicy, *actions: str) -> dynamodb.Table:
-    """Create a table with the attribute names that Powertools expects, and let the function use it."""
+    """Create a table whose items expire, and let the function use it."""
     table = dynamodb.Table(
         build.scope,
         identifier,

@@ -174,7 +174,7 @@ class Deployment:
         if not address:
             raise PublishError(f"{source.label} is not deployed yet.")
         sender = sender_for(self.call, source, address)
-        messages = [make_outgoing(source, key, body, send_options, {})]
+        messages = [make_outgoing(source, key, body, send_options, None)]
         sender.check(messages)
         return lambda: sender.send_all(messages, Aws())
 

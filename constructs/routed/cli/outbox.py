@@ -39,7 +39,7 @@ def cancel_row(deployment: Deployment, row_id: str | None, name: str | None, con
     if not found:
         raise CommandError("no such row is waiting. It may have been sent.")
     if len(found) > 1:
-        choices = quoted(f"{row['id']} for {row['destination']}" for row, _ in found)
+        choices = quoted(f"{row['id']} for {row['key']} on {row['destination']}" for row, _ in found)
         raise CommandError(f"several timers have that name. Add one of these ids: {choices}.", MISUSED)
     [(row, outbox)] = found
     if not confirm(f"Delete the message for {row['destination']} that is due at {_due(row)}, and never send it?"):

@@ -12,7 +12,7 @@ from routed.runtime.aws.sqs import attribute_in_lambda_form
 from routed.runtime.body.decoding import parse, text_of
 from routed.runtime.provider import id_from
 from routed.runtime.queue_wire import SqsWire, sns_envelope
-from routed.runtime.record import Record
+from routed.runtime.record import Record, without_id
 from routed.runtime.wire import Wire
 
 
@@ -27,6 +27,8 @@ def corrected(letter: DeadLetter, body: str) -> DeadLetter:
         return replace(letter, body=body, original=original.with_body(body))
     # With the old id, an idempotent route would skip each index of an array that it had handled in the old body.
     envelope = notification | {"Message": body, "MessageId": id_from(notification.get("MessageId"), body)}
+    if isinstance(attributes := notification.get("MessageAttributes"), dict):
+        envelope["MessageAttributes"] = without_id(attributes)
     return replace(letter, body=body, original=original.with_body(json.dumps(envelope)))
 
 

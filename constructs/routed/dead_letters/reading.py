@@ -14,7 +14,7 @@ from routed.runtime.aws.sqs import MAX_ATTRIBUTES, SqsRecord
 from routed.runtime.body.decoding import json_or_none, text_of
 from routed.runtime.body.keys import DETAILS_ATTRIBUTE, REASON_ATTRIBUTE, key_in
 from routed.runtime.queue_wire import SqsWire, sns_attributes, sns_envelope
-from routed.runtime.record import TRACEPARENT, Record, flow_in
+from routed.runtime.record import TRACEPARENT, Record, flow_in, without_id
 from routed.runtime.settle.decisions import EXHAUSTED
 from routed.runtime.shard_wire import ShardWire
 from routed.runtime.wire import Wire
@@ -33,7 +33,7 @@ def from_record(record: Record, wire: type[Wire], layout: Layout) -> DeadLetter:
     original: Any = record
     notification = sns_envelope(record.body)
     body = notification["Message"] if notification else record.body
-    attributes = {**record.attributes, **sns_attributes(notification)}
+    attributes = without_id({**record.attributes, **sns_attributes(notification)})
     value = json_or_none(body)
     is_failed_invocation = not issubclass(wire, SqsWire)
     details = read_details(json_or_none(attributes.pop(DETAILS_ATTRIBUTE, "")))

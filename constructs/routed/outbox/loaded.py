@@ -15,7 +15,7 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.invocation import Instance, Invocation, Lane
 from routed.runtime.parcel import NotSent, Parcel, current_parcel
-from routed.runtime.provider import Outgoing
+from routed.runtime.provider import Claim, Outgoing
 from routed.runtime.route.services import MessageScope, Service
 from routed.runtime.settle.attempt import send_parcels
 from routed.runtime.steps import Steps, off_the_loop
@@ -45,8 +45,8 @@ class LoadedOutbox:
         now = invocation.provider.now()
         return [row_of(message, options, now) for message in messages]
 
-    def cancellation(self, destination: Source, name: str) -> Cancellation:
-        return cancellation_of(destination, name)
+    def cancellation(self, destination: Source, key: str | None, name: str) -> Cancellation:
+        return cancellation_of(destination, key, name)
 
     def deliver(self, invocation: Invocation, parcels: Sequence[Parcel]) -> dict[Parcel, NotSent]:
         assert invocation.provider is not None
@@ -121,25 +121,38 @@ class _Joining:
         """Return None, so that `supply` runs for every message."""
 
     def supply(self, own: MessageScope) -> Steps[Instance]:
-        store, parcel = self._open_store(own.lane.invocation), current_parcel.get()
+        store, parcel, claim = self._open_store(own.lane.invocation), current_parcel.get(), own.message.claim
         assert parcel is not None
         if not store.is_prepared:
             yield from off_the_loop(store.prepare)
-        # An earlier handler's timer must be in the outbox before this one can cancel it, or send a row after it.
-        if any(earlier.changes for earlier in own.lane.parcels):
+        if any(_must_leave_first(earlier, own) for earlier in own.lane.parcels):
             yield from off_the_loop(send_parcels, own.lane)
             if not any(entry.is_undecided for entry in parcel.entries):
                 raise Deferred("what was published before it could not be committed")
         instance = yield from self._service.supply(own)
         parcel.transaction, parcel.is_in_transaction = store.join(instance.value, own.on_loop), True
-        own.finalizers.append(partial(self._leave, parcel))
+        own.finalizers.append(partial(self._leave, parcel, claim))
+        if claim is not None:
+            yield from off_the_loop(parcel.transaction.look_up, claim)
         return instance
 
-    def _leave(self, parcel: Parcel, error: BaseException | None) -> Steps[None]:
+    def _leave(self, parcel: Parcel, claim: Claim | None, error: BaseException | None) -> Steps[None]:
         assert parcel.transaction is not None
         parcel.is_in_transaction = False
+        # Only another run can make up for a message with when="success" that is not sent. So its key must wait for it.
+        if claim is not None and (claim.is_handled or parcel.messages):
+            claim = None
         try:
             if error is None:
-                yield from off_the_loop(parcel.transaction.end)
+                yield from off_the_loop(parcel.transaction.end, claim)
         finally:
             parcel.transaction.leave()
+
+
+def _must_leave_first(earlier: Parcel, own: MessageScope) -> bool:
+    """Return whether an earlier handler's parcel must be sent before this handler's transaction begins."""
+    if earlier.changes:  # Its timer must be in the outbox before this one can cancel it, or send a row after it.
+        return True
+    # If it failed after this key had committed, its record would run again, and so run last.
+    can_fail = bool(earlier.messages or earlier.receipt)
+    return can_fail and own.message.claim is not None and own.lane.invocation.ledger.is_ordered

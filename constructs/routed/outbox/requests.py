@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from routed.outbox.failures import log_failure
-from routed.outbox.rows import Row
+from routed.outbox.rows import Row, name_alone, stored_name
 from routed.outbox.store import Selection, Store
 from routed.outbox.sweep import sweep
 from routed.runtime.invocation import Invocation
@@ -23,13 +23,23 @@ def answer(request: dict[str, Any], store: Store, invocation: Invocation) -> dic
             case {"do": "sweep"}:
                 return sweep(store, invocation, request.get("seconds"))
             case {"do": "list", "select": dict(selection), "limit": int(limit)}:
-                return {"rows": [_summary(row) for row in store.find(Selection(**selection), min(limit, MAX_LISTED))]}
+                found = _find(store, invocation, Selection(**selection), min(limit, MAX_LISTED))
+                return {"rows": [_summary(row) for row in found]}
             case {"do": "cancel", "select": dict(selection)}:
-                removed = [store.remove(row) for row in store.find(Selection(**selection), 1)]
+                removed = [store.remove(row) for row in _find(store, invocation, Selection(**selection), 1)]
                 return {"rows": [_summary(row) | _contents(row) for row in removed if row]}
         return {"error": "this version of the function does not know that request"}
     except Exception as error:
         return {"error": log_failure("The outbox cannot be reached", error)}
+
+
+def _find(store: Store, invocation: Invocation, selection: Selection, limit: int) -> list[Row]:
+    """A name is looked for alone, and with each key that this function publishes."""
+    names = {selection.name}
+    if selection.name is not None:
+        names |= {stored_name(selection.name, publisher.key) for publisher in invocation.publishers.destinations}
+    found = [row for name in names for row in store.find(selection._replace(name=name), limit)]
+    return sorted(found, key=lambda row: row.place)[:limit]
 
 
 def _summary(row: Row) -> dict[str, Any]:
@@ -41,7 +51,7 @@ def _summary(row: Row) -> dict[str, Any]:
         "id": row.id,
         "destination": row.destination,
         "key": key,
-        "name": row.name,
+        "name": row.name and name_alone(row.name),
         "group": row.ordered_group,
         "due_at": due_at,
     }

@@ -10,12 +10,15 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import address_of
 from routed.runtime.parcel import serials
-from routed.runtime.provider import Outgoing, TypedValue
+from routed.runtime.provider import Outgoing, TypedValue, id_from
 
 VERSION = 1
 SECOND = 1_000_000
 """Rows count time in whole microseconds since 1970."""
 MAX_NAME_LENGTH = 200
+FIRST_TIME = 10**14
+"""A row's `try_at` is a time from this one on. A smaller number is a group's mark, as `mark_of` explains."""
+_NAME_SEPARATOR = "\x1f"
 _LATEST_SECONDS = 253_402_300_799  # The end of the year 9999.
 
 
@@ -26,6 +29,7 @@ class Row(NamedTuple):
     """The message's id, by which a FIFO destination drops a repeat."""
     destination: str
     name: str | None
+    """A timer's name, as `stored_name` gives it."""
     ordered_group: str | None
     due_at: int
     serial: int
@@ -73,7 +77,7 @@ def row_of(message: Outgoing, options: SendOptions, now: float) -> Row:
     return Row(
         id=message.id,
         destination=address_of(message.destination),
-        name=None if options.name is None else _checked_name(message.destination, options.name),
+        name=None if options.name is None else _checked_name(message.destination, message.key, options.name),
         ordered_group=message.ordered_group,
         due_at=microseconds(_due_at(message.destination, options, now)),
         serial=next(serials),
@@ -83,8 +87,30 @@ def row_of(message: Outgoing, options: SendOptions, now: float) -> Row:
     )
 
 
-def cancellation_of(destination: Source, name: str) -> Cancellation:
-    return Cancellation(address_of(destination), _checked_name(destination, name))
+def cancellation_of(destination: Source, key: str | None, name: str) -> Cancellation:
+    return Cancellation(address_of(destination), _checked_name(destination, key, name))
+
+
+def mark_of(group: str) -> int:
+    """Return the `try_at` of a group's rows once they are due.
+
+    They then stand together in the index. So a sweep can step from group to group, and pass a stuck one at no cost.
+    """
+    return int(id_from(group), 16) % FIRST_TIME
+
+
+def stored_name(name: str, key: str | None) -> str:
+    """A name belongs to one key. A timer that was stored with its name alone belongs to the key in its envelope."""
+    return f"{name}{_NAME_SEPARATOR}{json.dumps(key)}"
+
+
+def name_alone(stored: str) -> str:
+    return stored.partition(_NAME_SEPARATOR)[0]
+
+
+def envelope_start(stored: str) -> str:
+    """Return how the envelope of every row begins that has the key of this stored name."""
+    return f'{{"key":{stored.partition(_NAME_SEPARATOR)[2]},'
 
 
 def message_in(row: Row, destination: Source) -> Outgoing | None:
@@ -103,12 +129,12 @@ def message_in(row: Row, destination: Source) -> Outgoing | None:
         return None
 
 
-def _checked_name(destination: Source, name: Any) -> str:
+def _checked_name(destination: Source, key: str | None, name: Any) -> str:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise PublishError(
             f"{destination.label}: a timer's name is a string of 1 to {MAX_NAME_LENGTH} printable characters."
         )
-    return name
+    return stored_name(name, key)
 
 
 def _due_at(destination: Source, options: SendOptions, now: float) -> float:

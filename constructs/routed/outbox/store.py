@@ -62,7 +62,16 @@ class Store(Protocol):
         """
 
     def sweep(self, destination: str, now: int, send: SendRows) -> Iterator[None]:
-        """Send and delete a destination's rows that are due at `now`. Yield after each page."""
+        """Send and delete a destination's due rows that have no group, and mark the others. Yield after each page."""
+
+    def waiting_groups(self, destination: str, now: int) -> Iterator[list[str]]:
+        """Yield pages of the groups that have marked rows. The cost does not depend on how many rows a group has."""
+
+    def send_groups(self, destination: str, groups: list[str], count: int, now: int, send: SendRows) -> list[str]:
+        """Send and delete up to `count` due rows of each group. Return the groups that may have more to send."""
+
+    def remove_expired_keys(self, now: int) -> Iterator[None]:
+        """Delete the idempotency keys that it holds and that no longer count. Yield after each page."""
 
     def earliest(self) -> int | None:
         """Return when the first row of any destination is due. For a row that was tried, it may be its next try."""

@@ -1,14 +1,17 @@
 """The sweep, which sends the rows that are due: timers, and whatever an invocation has left behind."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from routed.outbox.failures import log_failure
 from routed.outbox.relay import Relay
 from routed.outbox.rows import SECOND, microseconds
-from routed.outbox.store import Store
+from routed.outbox.store import SendRows, Store
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import log
+
+_FIRST_ROWS_OF_A_GROUP, _ROWS_OF_A_PAGE = 10, 500
 
 
 def sweep(store: Store, invocation: Invocation, seconds: float | None = None) -> dict[str, Any]:
@@ -18,16 +21,19 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
     """
     assert invocation.provider is not None
     relay, lane, now = Relay(invocation), invocation.lanes[0], microseconds(invocation.provider.now())
-    unfinished = deque(store.sweep(address, now, relay.send) for address in relay.destinations)
+    unfinished = deque(_pages(store, address, now, relay.send) for address in relay.destinations)
+    unfinished.append(store.remove_expired_keys(now))
     reason = None
-    while unfinished and lane.try_to_start() and (seconds is None or invocation.deadline.seconds_spent() < seconds):
+    while unfinished and lane.try_to_start():
+        if seconds is not None and relay.sent_count and invocation.deadline.seconds_spent() >= seconds:
+            break  # Not before it has sent something, or each sweep could end among the same stuck groups.
         pages = unfinished.popleft()
         try:
             next(pages)
         except StopIteration:
             continue
         except Exception as error:
-            reason = log_failure("The rows of a destination could not be swept", error)
+            reason = log_failure("Some rows of the outbox could not be swept", error)
             continue
         unfinished.append(pages)
 
@@ -39,3 +45,16 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
         log.info("Rows that the sweep sent: %d.", relay.sent_count)
     next_seconds = None if next_at is None else next_at / SECOND
     return {"sent": relay.sent_count, "is_done": not unfinished, "next_at": next_seconds, "error": reason}
+
+
+def _pages(store: Store, destination: str, now: int, send: SendRows) -> Iterator[None]:
+    """Sweep one destination, and yield after each page. A group that is stuck gets one try, with a few of its rows."""
+    yield from store.sweep(destination, now, send)
+    tried: set[str] = set()
+    for page in store.waiting_groups(destination, now):
+        groups, count = sorted(set(page) - tried), _FIRST_ROWS_OF_A_GROUP
+        tried.update(groups)
+        while groups and (groups := store.send_groups(destination, groups, count, now, send)):
+            count = max(_ROWS_OF_A_PAGE // len(groups), _FIRST_ROWS_OF_A_GROUP)
+            yield
+        yield

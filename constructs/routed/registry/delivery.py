@@ -25,6 +25,8 @@ class Delivery:
 
     def __post_init__(self) -> None:
         # These are not fields, so that `repr` and `asdict` never show the payload.
+        self.stable_id: str = self.id
+        """The id that a publisher gave the message, or else `id`. An outbox's repeat and a redrive keep the former."""
         self.group: str | None = None
         """The message group or partition key."""
         self.sent_at: datetime | None = None

@@ -13,7 +13,8 @@ published messages must be sent, or the `wrap` decorators must return.
 
 A *claim* holds an idempotency key while its handler runs. If the handler raises or a gate fails, the claim is released.
 It is completed when its handler has returned, the record has no gate left, and the earlier records of its group are
-final. Any sooner, and a redelivery would skip work that was undone, or run an earlier record last.
+final. Any sooner, and a redelivery would skip work that was undone, or run an earlier record last. The one
+exception is a key that the outbox commits in the handler's own transaction. That stays, whatever happens afterwards.
 
 One thread runs all the records of a group, so there is no lock. The watchdog and the worker call in from other threads,
 but only after they have stopped records from starting. They can cause a repeat, but never make a record DONE too soon.
@@ -21,7 +22,7 @@ but only after they have stopped records from starting. They can cause a repeat,
 
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from routed.runtime.provider import Claim, Failure
 from routed.runtime.record import Record
@@ -216,9 +217,11 @@ class Ledger:
         entry.claims += (claim,)
         self._claims[claim.key] = claim
 
-    def note_result(self, entry: Entry, claim: Claim, result: Any) -> None:
+    def mark_claim_handled(self, entry: Entry, claim: Claim) -> None:
         """Say that a claim's handler has returned. The claim is completed at once if nothing blocks it."""
-        claim.is_handled, claim.result = True, result
+        claim.is_handled = True
+        if claim.is_committed:
+            self._remove_claim(entry, claim)
         self._advance(entry)
 
     def release_claim(self, entry: Entry, claim: Claim) -> None:

@@ -10,6 +10,7 @@ from routed.registry.delivery import Delivery
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
 from routed.runtime.body.keys import TRACE_FIELDS, key_in_body
+from routed.runtime.provider import Claim
 from routed.runtime.record import TRACEPARENT, Record, flow_from, trace_id_of, traceparent_for, valid_traceparent
 
 
@@ -30,6 +31,8 @@ class Message:
     """The services that its handler takes, by type. They are set just before the handler runs."""
     items: Sequence["Message"] = ()
     """For a batch: the message of each of its payloads."""
+    claim: Claim | None = None
+    """On an idempotent route: the claim of its key."""
     _traceparent: str | None = None
     is_handled = False
     """For a batch: whether the handler returned and its services committed. Middleware can hide that it did not."""
@@ -68,12 +71,17 @@ class Message:
         return self.record.id
 
     @property
+    def stable_id(self) -> str:
+        """The id that a publisher gave it, or else `id`."""
+        return self.id
+
+    @property
     def identity(self) -> str:
         """A value that is the same on each delivery of this message, and differs for any other message.
 
         Deployed idempotency tables hold it, so it must never change.
         """
-        return self.id if self.whole is None else f"{self.id}[{self.index}]"
+        return self.stable_id if self.whole is None else f"{self.stable_id}[{self.index}]"
 
     @property
     def flow(self) -> str:
@@ -156,6 +164,7 @@ class LazyDelivery(Delivery):
 
     _message: Message
     id: Any = _FromMessage(lambda message: message.id)
+    stable_id: Any = _FromMessage(lambda message: message.stable_id)
     key: Any = _FromMessage(lambda message: message.key)
     source: Any = _FromMessage(lambda message: message.source.name)
     attempt: Any = _FromMessage(lambda message: message.record.deliveries)
@@ -174,7 +183,8 @@ class LazyDelivery(Delivery):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a plain Delivery, which holds no payload."""
-        return Delivery, self._fields(), {"group": self.group, "sent_at": self.sent_at, "flow": self.flow}
+        others = {name: getattr(self, name) for name in ("stable_id", "group", "sent_at", "flow")}
+        return Delivery, self._fields(), others
 
     def __repr__(self) -> str:
         return repr(Delivery(*self._fields()))

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from routed.registry.batch import ItemMarks, current_item
 from routed.registry.errors import PublishError
 from routed.runtime.ledger import Entry
-from routed.runtime.provider import Outgoing
+from routed.runtime.provider import Claim, Outgoing
 
 T = TypeVar("T")
 serials = count(1)
@@ -36,8 +36,14 @@ class JoinedTransaction(Protocol):
 
     def write(self, changes: Sequence[Any]) -> None: ...
 
-    def end(self) -> None:
-        """The handler has returned, and its other services have ended. The outbox's own service is about to."""
+    def look_up(self, claim: Claim) -> None:
+        """Before the handler runs: if a transaction has committed this key, mark it as handled and set its result."""
+
+    def end(self, claim: Claim | None) -> None:
+        """The handler has returned, and its other services have ended. The outbox's own service is about to.
+
+        If a claim is given and the transaction holds any write, its key becomes a part of the transaction.
+        """
 
     def leave(self) -> None:
         """This is the last call, whether or not the handler has failed."""

@@ -110,14 +110,20 @@ class Redelivery(NamedTuple):
     """If the record has not run, an inbox that is able to should not count this delivery."""
 
 
+REMEMBER_SECONDS = 24 * 3600
+"""How long an idempotency key counts as handled."""
+
+
 class Claim(ABC):
     """An idempotency key that this delivery holds. Other deliveries with that key wait until it is ended."""
 
     key: str
     is_handled = False
     """Whether a handler has returned for this key."""
-    result: Any = None
-    """On a source that responds: the response, as JSON values."""
+    is_committed = False
+    """Whether the handler's own transaction has completed it."""
+    result: str | None = None
+    """The response as JSON, which is null on a source that does not respond. It is None if that was too large."""
 
     @abstractmethod
     def complete(self) -> None:

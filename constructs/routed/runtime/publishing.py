@@ -19,14 +19,14 @@ from routed.registry.outbox import When
 from routed.registry.publisher import Publisher, SendOptions
 from routed.registry.source import Source
 from routed.runtime.body.decoding import json_or_none
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, as_text, with_fields, with_key, within
+from routed.runtime.body.keys import RESERVED_ATTRIBUTES, as_text, with_fields, with_key, within
 from routed.runtime.body.payloads import explain
 from routed.runtime.body.writing import PayloadWriter, plain, untyped_json
 from routed.runtime.invocation import Lane, possible_lanes
 from routed.runtime.message import Message
 from routed.runtime.parcel import Parcel, current_parcel
 from routed.runtime.provider import Outgoing, Provider, TypedValue, random_id
-from routed.runtime.record import TRACEPARENT, has_room_for_trace
+from routed.runtime.record import ID_ATTRIBUTE, TRACEPARENT, has_room_for_id, has_room_for_trace
 
 MAX_DELAY_SECONDS = 900
 _CHARACTERS_THAT_SQS_REFUSES = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
@@ -76,7 +76,7 @@ def cancel(publisher: Publisher[Any], name: str) -> None:
     destination, outbox = lane.invocation.publishers.destinations[publisher], lane.invocation.publishers.outbox
     if outbox is None or when != "commit":
         raise PublishError(f"{destination.label}: there is no timer to cancel. {_TIMERS}")
-    _open_parcel(lane, publisher).add_changes([outbox.cancellation(destination, name)])
+    _open_parcel(lane, publisher).add_changes([outbox.cancellation(destination, publisher.key, name)])
 
 
 def _open_parcel(lane: Lane, publisher: Publisher[Any]) -> Parcel:
@@ -138,21 +138,25 @@ def _escaped(body: str | bytes) -> str:
 
 
 def make_outgoing(
-    destination: Source, key: str | None, body: str | bytes, options: SendOptions, trace: Mapping[str, str]
+    destination: Source, key: str | None, body: str | bytes, options: SendOptions, trace: Mapping[str, str] | None
 ) -> Outgoing:
-    """Put the key and the trace where the destination keeps them. Raise PublishError for an option that it refuses."""
+    """Put the key, id and trace where the destination keeps them. Raise PublishError for an option that it refuses.
+
+    `trace` is None for a message that stands for another producer's, as in a test. That one carries no id either.
+    """
     check_options(destination, options)
-    layout = destination.layout
+    layout, message_id = destination.layout, random_id()
     attributes = {}
     if "attributes" in destination.send_options:
         attributes = _attributes(destination, key, options)
         body = as_text(body if layout.attribute else with_key(body, layout.field, key))
-        attributes = _with_trace(attributes, body, trace)
+        if trace is not None:
+            attributes = _with_id_and_trace(attributes, body, message_id, trace)
     else:
-        body = with_fields(body, trace)
+        body = with_fields(body, trace or {})
         if destination.key_in_body:
             body = with_key(body, layout.field, key)
-    return Outgoing(random_id(), destination, key, body, attributes, options.group, _delay(destination, options))
+    return Outgoing(message_id, destination, key, body, attributes, options.group, _delay(destination, options))
 
 
 def check_options(destination: Source, options: SendOptions) -> None:
@@ -189,15 +193,18 @@ def _delay(destination: Source, options: SendOptions) -> int:
     return ceil(seconds)
 
 
-def _with_trace(attributes: dict[str, TypedValue], body: str, trace: Mapping[str, str]) -> dict[str, TypedValue]:
-    """Add each field of the trace that there is room for. A `traceparent` that the caller gave stays."""
-    if TRACEPARENT in attributes:
-        return attributes
-    parts = [body, *(value for _, value in attributes.values())]
+def _with_id_and_trace(
+    attributes: dict[str, TypedValue], body: str, message_id: str, trace: Mapping[str, str]
+) -> dict[str, TypedValue]:
+    """Add what there is room for, and the id first. A `traceparent` that the caller gave stays."""
+    parts = [body, *attributes, *(part for typed in attributes.values() for part in typed)]
     size = sum(len(part.encode(errors="replace") if isinstance(part, str) else part) for part in parts)
-    for name, value in trace.items():
-        if has_room_for_trace(len(attributes) + 1, size):
-            attributes.setdefault(name, TypedValue("String", value))
+    if has_room_for_id(len(attributes) + 1, size, size + len(f"{ID_ATTRIBUTE}String{message_id}")):
+        attributes[ID_ATTRIBUTE] = TypedValue("String", message_id)
+    if TRACEPARENT not in attributes:
+        for name, value in trace.items():
+            if has_room_for_trace(len(attributes) + 1, size):
+                attributes.setdefault(name, TypedValue("String", value))
     return attributes
 
 
@@ -207,10 +214,10 @@ def _attributes(destination: Source, key: str | None, options: SendOptions) -> d
     if key_attribute and key is not None:
         attributes[key_attribute] = TypedValue("String", key)
     for name, value in (options.attributes or {}).items():
-        if not is_attribute_name(name) or name in DEAD_LETTER_ATTRIBUTES:
+        if not is_attribute_name(name) or name in RESERVED_ATTRIBUTES:
             raise PublishError(
                 f"{label}: {name!r} cannot name an attribute. Use letters, digits and _ - ., and not the "
-                f"reserved {', '.join(DEAD_LETTER_ATTRIBUTES)}, AWS.* or Amazon.*."
+                f"reserved {', '.join(RESERVED_ATTRIBUTES)}, AWS.* or Amazon.*."
             )
         typed = _typed(destination, value)
         if typed is None:

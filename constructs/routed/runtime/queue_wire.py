@@ -8,11 +8,11 @@ from routed.runtime.aws.client import AwsProvider
 from routed.runtime.aws.inbox import SqsInbox
 from routed.runtime.aws.sqs import SqsRecord, attribute_in_lambda_form, decode_binary
 from routed.runtime.body.decoding import json_of_event, json_or_none
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, with_key
+from routed.runtime.body.keys import RESERVED_ATTRIBUTES, with_key
 from routed.runtime.invocation import Invocation
 from routed.runtime.message import Message
 from routed.runtime.provider import random_id
-from routed.runtime.record import CallRecord, Record
+from routed.runtime.record import ID_ATTRIBUTE, CallRecord, Record, without_id
 from routed.runtime.route.router import Router
 from routed.runtime.settle.process import process
 from routed.runtime.wire import SavedMessage, Wire, batch_report, detail_type, records_in
@@ -28,6 +28,13 @@ class QueueMessage(Message):
         return str(notification.get("MessageId")) if notification else self.record.id
 
     @property
+    def stable_id(self) -> str:
+        notification = (self.whole or self).notification
+        value = _sns_attribute(notification, ID_ATTRIBUTE) if notification else self.record.attribute(ID_ATTRIBUTE)
+        given_id = value.partition(" ")[0] if isinstance(value, str) else ""
+        return given_id or self.id
+
+    @property
     def envelope(self) -> Any:
         if notification := (self.whole or self).notification:
             return notification
@@ -37,7 +44,9 @@ class QueueMessage(Message):
 
     @property
     def attributes(self) -> Mapping[str, str | bytes]:
-        return {**super().attributes, **sns_attributes((self.whole or self).notification)}
+        """The id is left out, so that a handler can pass its attributes on to another message."""
+        attributes = {**super().attributes, **sns_attributes((self.whole or self).notification)}
+        return without_id(attributes)
 
 
 class QueueRouter(Router):
@@ -118,7 +127,7 @@ def _saved_message(record: SqsRecord) -> SavedMessage:
         raise rejection("a record's group, or the value of one of its attributes, is not a string")
     notification = sns_envelope(record.body)
     carried = {**record.attributes, **sns_attributes(notification)}
-    attributes = {name: value for name, value in carried.items() if name not in DEAD_LETTER_ATTRIBUTES}
+    attributes = {name: value for name, value in carried.items() if name not in RESERVED_ATTRIBUTES}
     body = notification["Message"] if notification else record.body
     return SavedMessage(body, attributes, record.group, raw=record.raw)
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any, TypeGuard
 
+ID_ATTRIBUTE = "routed_id"
+"""The attribute with the id that a publisher gave the message. Later versions may add fields after a space."""
 TRACEPARENT = "traceparent"
 NO_SPAN = "0000000000000001"
 """The parent id in a `traceparent` that we made from a message's id. No tracer has recorded such a span."""
@@ -130,6 +132,10 @@ class CallRecord(Record):
         return self._sent_at
 
 
+def without_id(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (attributes or {}).items() if name != ID_ATTRIBUTE}
+
+
 def valid_traceparent(value: object) -> str | None:
     """Return a `traceparent` in the form of version 00, or None if it is malformed."""
     parts = re.fullmatch(_VALID, value.strip()) if isinstance(value, str) else None
@@ -169,3 +175,12 @@ def has_room_for_trace(attribute_count: int, size: int) -> bool:
     """
     is_near_a_limit = any(limit - _SIZE_MARGIN < size <= limit for limit in _USUAL_SIZE_LIMITS)
     return attribute_count < _MAX_ATTRIBUTES and not is_near_a_limit
+
+
+def has_room_for_id(attribute_count: int, size_before: int, size: int) -> bool:
+    """Return whether a message may gain its id, which `attribute_count` and `size` include.
+
+    The id must never be why a message is refused. But it may take the last attribute, since it prevents repeats.
+    """
+    passes_a_limit = any(size_before <= limit < size for limit in _USUAL_SIZE_LIMITS)
+    return attribute_count <= _MAX_ATTRIBUTES and not passes_a_limit

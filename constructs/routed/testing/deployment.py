@@ -9,13 +9,14 @@ from routed.registry.errors import RegistryError
 from routed.registry.source import Source
 from routed.runtime.aws.wiring import Wiring, destination_id
 from routed.runtime.dispatcher import Dispatcher
+from routed.runtime.provider import random_id
 from routed.sources.schedule import UNSCHEDULED
 from routed.testing.clock import Chaos, Clock
 from routed.testing.cloud import Cloud
 from routed.testing.function import Function
 from routed.testing.outbox_table import OUTBOX_TABLE
 from routed.testing.sandboxes import Sandboxes
-from routed.testing.services import FakeAws
+from routed.testing.services import IDEMPOTENCY_TABLE, FakeAws
 
 
 def deploy(
@@ -35,7 +36,7 @@ def deploy(
             function.polled,
             function.buckets,
             destinations,
-            table=cloud.physical_name("idempotency"),
+            table=IDEMPOTENCY_TABLE + random_id(),  # A SQL database may still hold the keys of another harness.
             notes_table=cloud.physical_name("notes"),
             outbox_table=OUTBOX_TABLE,
             stack="harness",

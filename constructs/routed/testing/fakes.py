@@ -14,7 +14,7 @@ from routed.registry.publisher import SendOptions
 from routed.registry.source import Source, kind_class
 from routed.runtime.aws.sending import sender_for
 from routed.runtime.aws.sqs import SqsRecord, copy_of
-from routed.runtime.body.keys import DEAD_LETTER_ATTRIBUTES, as_text, with_key, within
+from routed.runtime.body.keys import RESERVED_ATTRIBUTES, as_text, with_key, within
 from routed.runtime.body.writing import plain, untyped_json
 from routed.runtime.publishing import make_outgoing
 from routed.runtime.wire import SavedMessage
@@ -76,12 +76,12 @@ class Fake:
         arn = self.cloud.arn(recipient.function, recipient.source)
         sender = sender_for(FakeAws(self.cloud).call_directly, recipient.source, arn)
         try:
-            message = make_outgoing(recipient.source, key, body, send.send_options, {})
+            message = make_outgoing(recipient.source, key, body, send.send_options, None)
         except PublishError:
             if not isinstance(payload, str | bytes | list):
                 raise
             # This body has no place for a key, so it is sent without one.
-            message = make_outgoing(recipient.source, None, body, send.send_options, {})
+            message = make_outgoing(recipient.source, None, body, send.send_options, None)
         size = sender.size(message)
         if size > sender.size_limit(size):
             raise HarnessError(f"{recipient.source.label} would refuse {size:,} bytes.")
@@ -132,7 +132,7 @@ class Fake:
 
     def deliver_saved(self, message: SavedMessage, pollers: list[Any]) -> None:
         """Put a copy of a saved message's record on each poller's queue. A kind that has no queue overrides this."""
-        entry = copy_of(SqsRecord(message.raw), fifo=False, without=DEAD_LETTER_ATTRIBUTES)
+        entry = copy_of(SqsRecord(message.raw), fifo=False, without=RESERVED_ATTRIBUTES)
         for poller in pollers:
             # The deduplication id is new, so that a test can send one event twice.
             fifo_ids = {"MessageGroupId": message.group or "default", "MessageDeduplicationId": self.clock.new_id()}

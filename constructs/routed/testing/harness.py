@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from routed.dead_letters.model import DeadLetter
 from routed.dead_letters.redrive import redrive
+from routed.outbox.dynamo.transaction import as_read_back
 from routed.plan.consumer import DEFAULT_TIMEOUT
 from routed.plan.function import Schedules
 from routed.plan.options import Options
@@ -128,7 +129,7 @@ class Harness:
     @property
     def committed(self) -> "list[Action]":
         """The actions that handlers' `Transaction`s have committed, each with its `kind`, `table` and `keywords`."""
-        return list(self._cloud.committed)
+        return [as_read_back(action) for action in self._cloud.committed]
 
     @property
     def http(self) -> Client:

@@ -7,13 +7,14 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from routed.outbox.dynamo.items import INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY, Item
+from routed.testing.dynamo_rules import check_transaction
 
 OUTBOX_TABLE = "outbox"
 _Key = tuple[str, str]
 
 
 class FakeOutboxTable:
-    """A handler's own actions are for other tables. They are neither made nor checked."""
+    """A handler's own actions are for other tables. They are checked, and not made."""
 
     def __init__(self, items: Iterable[Item] = (), conditions_hold: Callable[[], bool] = lambda: True) -> None:
         """`conditions_hold` gives the result of every condition in a handler's own actions."""
@@ -23,12 +24,11 @@ class FakeOutboxTable:
         self._index = sorted(map(_entry_of, self.items.values()))
 
     def transact_write_items(self, TransactItems: list[Any]) -> None:
+        check_transaction([action for action in TransactItems if _table_of(action) != OUTBOX_TABLE])
         actions = [next(iter(action.items())) for action in TransactItems]
         codes = ["None" if self._allows(fields) else "ConditionalCheckFailed" for _, fields in actions]
         if set(codes) != {"None"}:
-            reasons = [{"Code": code} for code in codes]
-            response = {"Error": {"Code": "TransactionCanceledException"}, "CancellationReasons": reasons}
-            raise ClientError(response, "TransactWriteItems")
+            raise cancellation(codes)
         for kind, fields in actions:
             if fields["TableName"] == OUTBOX_TABLE:
                 old = self._remove(fields.get("Key") or fields["Item"])
@@ -75,6 +75,18 @@ class FakeOutboxTable:
             del self._keys[bisect_left(self._keys, _key_of(item))]
             del self._index[bisect_left(self._index, _entry_of(item))]
         return item
+
+
+def cancellation(codes: list[str]) -> Exception:
+    reasons = [{"Code": code} for code in codes]
+    response = {"Error": {"Code": "TransactionCanceledException"}, "CancellationReasons": reasons}
+    error: Exception = ClientError(response, "TransactWriteItems")
+    return error
+
+
+def _table_of(action: Item) -> str:
+    [fields] = action.values()
+    return str(fields["TableName"])
 
 
 def _key_of(item: Item) -> _Key:

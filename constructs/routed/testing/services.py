@@ -2,11 +2,9 @@
 
 import json
 import threading
-import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from io import BytesIO
-from math import inf
 from typing import Any, TypeVar
 
 from botocore.exceptions import ClientError
@@ -19,11 +17,11 @@ from routed.runtime.notes import Notes
 from routed.runtime.provider import Failure, Outgoing
 from routed.testing.chain import START
 from routed.testing.cloud import Cloud, Running
-from routed.testing.outbox_table import OUTBOX_TABLE, FakeOutboxTable
+from routed.testing.outbox_table import OUTBOX_TABLE, FakeOutboxTable, cancellation
 from routed.testing.queues import FakeQueue
 
 T = TypeVar("T")
-_IN_PROGRESS = "in_progress_expiration"
+IDEMPOTENCY_TABLE = "routed-harness-keys-"
 
 
 class FakeAws(Aws):
@@ -34,7 +32,7 @@ class FakeAws(Aws):
         self._cloud = cloud
         self._call_lock = threading.Lock()
         self.outbox_table = FakeOutboxTable(conditions_hold=lambda: cloud.conditions_hold)
-        self._items: dict[tuple[str, str], tuple[dict[str, Any], float]] = {}
+        self._items: dict[tuple[str, str], dict[str, Any]] = {}
 
     def call(self, service: str, operation: str, params: dict[str, Any], region: str | None, seconds: float) -> Any:
         if self._running.context.ended or self._cloud.chaos.refuses_call():
@@ -132,33 +130,43 @@ class FakeAws(Aws):
         return {"Contents": [{"Key": name} for name in self._cloud.buckets[Bucket]]}
 
     def _put_item(self, TableName: str, Item: Any, **condition: Any) -> None:
-        """Powertools gives a condition, which is that no unexpired item has the same id."""
-        if not condition:
-            self._items[TableName, Item["id"]["S"]] = Item, inf
-            return
-        item, expires = self._items.get((TableName, Item["id"]["S"]), ({}, 0))
-        if self._cloud.clock.seconds < expires:
-            # Powertools would compare this field with the real clock, so leave it out.
-            item = {name: value for name, value in item.items() if name != _IN_PROGRESS}
-            raise ClientError({"Error": {"Code": "ConditionalCheckFailedException"}, "Item": item}, "PutItem")
-        self._store(TableName, Item)
+        self._check_condition(TableName, Item, condition)
+        self._items[TableName, Item["id"]["S"]] = Item
 
     def _get_item(self, TableName: str, Key: Any, ConsistentRead: bool) -> Any:
         found = self._items.get((TableName, Key["id"]["S"]))
-        return {"Item": found[0]} if found else {}
+        return {"Item": found} if found else {}
 
-    def _update_item(self, TableName: str, Key: Any, ExpressionAttributeValues: Any, **expression: Any) -> None:
-        names = {":expiry": "expiration", ":response_data": "data", ":status": "status"}
-        self._store(TableName, Key | {name: ExpressionAttributeValues[value] for value, name in names.items()})
-
-    def _delete_item(self, TableName: str, Key: Any) -> None:
+    def _delete_item(self, TableName: str, Key: Any, **condition: Any) -> None:
+        self._check_condition(TableName, Key, condition)
         self._items.pop((TableName, Key["id"]["S"]), None)
 
-    def _store(self, table: str, item: dict[str, Any]) -> None:
-        lifetime = int(item["expiration"]["N"]) - int(time.time())  # Powertools reads the real clock.
-        if _IN_PROGRESS in item:  # Such an item lasts until its invocation's time is up.
-            lifetime = round(int(item[_IN_PROGRESS]["N"]) / 1000 - time.time())
-        self._items[table, item["id"]["S"]] = item, self._cloud.clock.seconds + lifetime
+    def _transact_write_items(self, TransactItems: list[Any]) -> None:
+        """The last action may complete an idempotency key."""
+        completion = TransactItems[-1].get("Put", {})
+        if not completion.get("TableName", "").startswith(IDEMPOTENCY_TABLE):
+            self.outbox_table.transact_write_items(TransactItems)
+            return
+        try:
+            self._check_condition(completion["TableName"], completion["Item"], completion)
+        except ClientError:
+            raise cancellation(["None"] * (len(TransactItems) - 1) + ["ConditionalCheckFailed"]) from None
+        self.outbox_table.transact_write_items(TransactItems[:-1])
+        self._put_item(**completion)
+
+    def _check_condition(self, table: str, key: Any, params: dict[str, Any]) -> None:
+        """Only a claim gives a condition: that it holds the key, or else that the key is free."""
+        item, values = self._items.get((table, key["id"]["S"]), {}), params.get("ExpressionAttributeValues")
+        if values is None:
+            return
+        if ":token" in values:
+            holds = item.get("data") == values[":token"]
+        elif "in_progress_expiration" in item:
+            holds = int(item["in_progress_expiration"]["N"]) <= int(values[":ms"]["N"])
+        else:
+            holds = not item or int(item["expiration"]["N"]) <= int(values[":seconds"]["N"])
+        if not holds:
+            raise ClientError({"Error": {"Code": "ConditionalCheckFailedException"}, "Item": item}, "PutItem")
 
     def _queue(self, url: str) -> FakeQueue:
         return self._cloud.queues[url.rpartition("/")[2]]

@@ -18,7 +18,7 @@ def test_clicks_are_counted(harness, store):
 def test_an_order_counts_once_however_often_it_is_delivered(harness, store):
     harness.send("sales", (SAMPLES / "order_accepted.json").read_bytes(), key="Order.Accepted")
 
-    assert store == {"totals": {"revenue": Decimal("29.99")}}
+    assert store.get("totals") == {"revenue": Decimal("29.99")}
 
 
 @pytest.mark.routed("functions/orders", "functions/insights")

@@ -18,13 +18,11 @@ def accept_order(
     accepted: Publisher[OrderAccepted],
     reminders: Publisher[ReviewDue],
 ) -> None:
-    """Store an order, announce it and set its reminder, all or nothing. A very large one is kept for review."""
+    """Store an order, announce it and set its reminder, exactly once. A very large one is kept for review."""
     name = f"order#{order.order_id}"
     total = sum((line.unit_price * line.quantity for line in order.lines), Decimal())
     if total > LARGEST_ORDER:
         raise Reject("the total needs a manual review")
-    if store.get(name) is not None:  # An earlier delivery has committed, and so has announced it too.
-        return
     item = {"id": name, "status": "accepted", "total": total}
     transaction.put(store.table_name, Item=item, ConditionExpression="attribute_not_exists(id)")
     accepted.send(OrderAccepted(order_id=order.order_id, total=total))

@@ -21,6 +21,13 @@ def test_an_order_is_stored_and_announced(harness: Harness, store):
     assert harness.published("sales") == [OrderAccepted(order_id="1001", total=Decimal("29.99"))]
 
 
+def test_an_order_that_is_placed_twice_is_accepted_once(harness: Harness, store):
+    for _ in range(2):
+        harness.to(accept_order).send(ORDER)
+
+    assert len(harness.committed) == len(harness.published("sales")) == 1
+
+
 def test_an_order_is_announced_later_if_the_topic_is_down(harness: Harness, store):
     with harness.publishing_fails("sales"):
         harness.to(accept_order).send(ORDER)

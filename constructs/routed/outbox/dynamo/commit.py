@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from routed.outbox.dynamo.items import Item, hash_of, item_of, key_of_timer
+from routed.outbox.dynamo.items import INDEX_KEY, IndexKey, Item, hash_of, item_of, key_of_timer, row_in
 from routed.outbox.dynamo.table import Table, cancellation_codes
 from routed.outbox.dynamo.transaction import Action, CommitError, ConditionFailed, in_call_form
-from routed.outbox.rows import SECOND, Change, Row
+from routed.outbox.rows import SECOND, Cancellation, Change, Row, envelope_start, name_alone
 from routed.outbox.store import TooLarge
+from routed.runtime.aws.idempotency import TableClaim, held_by_another
 from routed.runtime.errors import error_code
 
 LEASE = 30 * SECOND
@@ -16,18 +17,35 @@ MAX_ROW_BYTES, MAX_BYTES = 396 * 1024, 4_000_000
 """DynamoDB takes 400 KB for an item, which includes a row's keys, and 4 MB for a transaction."""
 
 
-def commit(table: Table, actions: Sequence[Action], changes: Sequence[Change], now: int) -> None:
+def commit(
+    table: Table, actions: Sequence[Action], changes: Sequence[Change], claim: TableClaim | None, now: int
+) -> None:
     # A transaction may touch an item only once, so of several changes to one timer only the last is made.
-    latest = {_target_of(change): change for change in changes}
-    _check_limits(len(actions), list(latest.values()))
-    in_call = [*map(in_call_form, actions), *(_as_action(table, change, now) for change in latest.values())]
+    latest = list({_target_of(change): change for change in changes}.values())
+    _check_limits(len(actions) + (claim is not None), latest)
     try:
-        table.transact(in_call)
+        latest += _cancellations_by_name_alone(table, latest)
+        in_call = [*map(in_call_form, actions), *(_as_action(table, change, now) for change in latest)]
+        table.transact_until_accepted([*in_call, claim.completing_action()] if claim else in_call)
     except Exception as error:
-        failure = _explain(error, actions)
+        has_lost_claim = claim is not None and cancellation_codes(error)[-1:] == ["ConditionalCheckFailed"]
+        failure = held_by_another() if has_lost_claim else _explain(error, actions)
     else:
         return
     raise failure  # Outside the `except`, so that it is not linked to an error that may quote an item.
+
+
+def _cancellations_by_name_alone(table: Table, changes: list[Change]) -> list[Cancellation]:
+    """Return what removes the timers that these changes replace, if those were stored without a key in their name."""
+
+    def find(change: Change) -> Cancellation | None:
+        name = str(change.name)
+        items = table.in_partition(key_of_timer(hash_of(change.destination), name_alone(name)), 1)
+        if items and row_in(items[0]).envelope.startswith(envelope_start(name)):
+            return Cancellation(change.destination, name_alone(name))
+        return None
+
+    return [found for found in table.for_each(find, [change for change in changes if change.name]) if found]
 
 
 def _target_of(change: Change) -> object:
@@ -36,8 +54,11 @@ def _target_of(change: Change) -> object:
 
 def _as_action(table: Table, change: Change, now: int) -> Item:
     if isinstance(change, Row):
-        try_at = change.due_at if change.is_left_to_sweep(now) else now + LEASE
-        return {"Put": {"TableName": table.name, "Item": item_of(change, try_at)}}
+        is_timer = change.is_left_to_sweep(now)
+        item = item_of(change, change.due_at if is_timer else now + LEASE)
+        if change.ordered_group is not None and not is_timer:
+            item[INDEX_KEY] = IndexKey.in_group(change, now + LEASE).value
+        return {"Put": {"TableName": table.name, "Item": item}}
     return {"Delete": {"TableName": table.name, "Key": key_of_timer(hash_of(change.destination), change.name)}}
 
 

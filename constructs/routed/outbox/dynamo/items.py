@@ -7,14 +7,14 @@ A row's key says how it is looked up:
 - Any other row has a partition of its own.
 
 The sweep finds rows through an index. That is spread over some shards, and is in the order of destination and then of
-the time at which a row is to be tried.
+the time at which a row is to be tried. The due rows of a group have the group's mark in front of that time.
 """
 
 import json
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from routed.outbox.rows import Row
+from routed.outbox.rows import FIRST_TIME, Row, mark_of
 
 PARTITION_KEY, SORT_KEY = "pk", "sk"
 INDEX, SHARD, INDEX_KEY = "due", "shard", "turn"
@@ -35,6 +35,20 @@ class IndexKey(NamedTuple):
         destination_hash, try_at, serial = item[INDEX_KEY]["S"].split("#")
         return cls(destination_hash, int(try_at), int(serial))
 
+    @classmethod
+    def in_group(cls, row: Row, try_at: int) -> "IndexKey":
+        """Return the key of a row that is due, and is in its group's partition."""
+        return cls(hash_of(row.destination), mark_of(str(row.ordered_group)), try_at)
+
+    @property
+    def is_in_group(self) -> bool:
+        return self.try_at < FIRST_TIME
+
+    @property
+    def time(self) -> int:
+        """When the row is to be tried."""
+        return self.serial if self.is_in_group else self.try_at
+
     @property
     def value(self) -> Item:
         return {"S": f"{self.destination_hash}#{self.try_at:018}#{self.serial:012}"}
@@ -54,8 +68,12 @@ def key_of(row: Row, *, is_claimed: bool) -> Item:
         return key_of_timer(hash_of(row.destination), row.name)
     if row.ordered_group is None:
         return _key(f"id#{row.id}", "-")
-    place = f"{row.due_at:018}#{row.serial:012}#{row.id}"
-    return _key(f"group#{hash_of(row.destination)}#{row.ordered_group}", place)
+    return _key_in_group(row.destination, row.ordered_group, f"{row.due_at:018}#{row.serial:012}#{row.id}")
+
+
+def key_after(destination: str, group: str, time: int) -> Item:
+    """Return a key that follows those of all rows of a group that are due at `time`."""
+    return _key_in_group(destination, group, f"{time + 1:018}")
 
 
 def key_in(item: Item) -> Item:
@@ -83,6 +101,10 @@ def row_in(item: Item) -> Row:
     """Fields that a later version has added are left out."""
     fields = json.loads(item["fields"]["S"]) | {"id": item["id"]["S"], "body": item["body"]["B"]}
     return Row(*(fields[name] for name in Row._fields))
+
+
+def _key_in_group(destination: str, group: str, place: str) -> Item:
+    return _key(f"group#{hash_of(destination)}#{group}", place)
 
 
 def _key(partition: str, sort: str) -> Item:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from random import uniform
 from typing import Any, TypeVar
 
 from routed.outbox.dynamo.items import INDEX, INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY, IndexKey, Item
@@ -12,6 +13,7 @@ from routed.runtime.errors import error_code
 
 T = TypeVar("T")
 _MAX_DELETES = 25
+_PASSING_CODES = {"TransactionConflict", "ThrottlingError", "ProvisionedThroughputExceeded"}
 ROWS_PER_TRANSACTION = 50
 """Moving a row takes two of a transaction's hundred actions."""
 
@@ -25,12 +27,26 @@ class Table:
 
     def for_each(self, function: Callable[[Any], T], values: Sequence[Any]) -> list[T]:
         """Call a function for each value, several at once."""
-        chunks = _in_chunks(values, CALLS_AT_ONCE)
+        chunks = in_chunks(values, CALLS_AT_ONCE)
         return [result for chunk in chunks for result in self._provider.aws.in_parallel(function, chunk)]
 
     def transact(self, actions: list[Item]) -> None:
         """botocore adds a token, so its own retries cannot commit twice."""
         self._provider.call("dynamodb", "transact_write_items", TransactItems=actions)
+
+    def transact_until_accepted(self, actions: list[Item]) -> None:
+        """Try again after a conflict or throttling, which botocore does not. The last try keeps half of the time."""
+        provider, longest_pause = self._provider, 0.02
+        stop_at = provider.now() + provider.deadline.seconds_for_a_call() / 2
+        while True:
+            try:
+                return self.transact(actions)
+            except Exception as error:
+                codes = set(cancellation_codes(error)) - {"None"}
+                if not codes or not codes <= _PASSING_CODES or provider.now() + longest_pause >= stop_at:
+                    raise
+            provider.aws.pause(uniform(0, longest_pause))
+            longest_pause = min(2 * longest_pause, 0.5)
 
     def transact_for_each(self, values: list[T], actions_for: Callable[[T], list[Item]]) -> list[T]:
         """Commit the actions of all the values whose conditions hold, and return those values."""
@@ -78,7 +94,7 @@ class Table:
             start = {"ExclusiveStartKey": answer["LastEvaluatedKey"]}
 
     def delete_all(self, keys: list[Item]) -> None:
-        self.for_each(self._delete_chunk, _in_chunks(keys, _MAX_DELETES))
+        self.for_each(self._delete_chunk, in_chunks(keys, _MAX_DELETES))
 
     def delete_all_if(self, keys_and_ids: list[tuple[Item, str]]) -> None:
         """Delete the items that still hold the rows with these ids."""
@@ -96,7 +112,7 @@ class Table:
                     with suppress(Exception):
                         self.delete_if(key, row_id)
 
-        self.for_each(delete_chunk, _in_chunks(keys_and_ids, ROWS_PER_TRANSACTION))
+        self.for_each(delete_chunk, in_chunks(keys_and_ids, ROWS_PER_TRANSACTION))
 
     def delete_if(self, key: Item, row_id: str) -> Item | None:
         """Delete the item with this key if it holds this row, and return it."""
@@ -123,7 +139,7 @@ class Table:
         return self._provider.call("dynamodb", operation, TableName=self.name, **params)
 
 
-def _in_chunks(values: Sequence[T], size: int) -> list[list[T]]:
+def in_chunks(values: Sequence[T], size: int) -> list[list[T]]:
     return [list(values[start : start + size]) for start in range(0, len(values), size)]
 
 

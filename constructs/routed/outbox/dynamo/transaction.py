@@ -1,5 +1,6 @@
 """The writes to DynamoDB that commit together with what a handler publishes."""
 
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,8 @@ _REQUIRED: dict[Kind, tuple[str, ...]] = {
     "check": ("Key", "ConditionExpression"),
 }
 _IN_A_CALL = {"put": "Put", "update": "Update", "delete": "Delete", "check": "ConditionCheck"}
+_WITH_VALUES = ("Item", "Key", "ExpressionAttributeValues")
+_PLACEHOLDER = re.compile(r"[#:]\w+")
 
 
 class CommitError(RoutedError, RuntimeError):
@@ -93,14 +96,39 @@ def in_call_form(action: Action) -> dict[str, Any]:
     from boto3.dynamodb.conditions import ConditionBase, ConditionExpressionBuilder
     from boto3.dynamodb.types import TypeSerializer
 
-    fields = action.keywords | {"TableName": action.table}
+    fields: dict[str, Any] = action.keywords | {"TableName": action.table}
     if isinstance(condition := fields.get("ConditionExpression"), ConditionBase):
         text, names, values = ConditionExpressionBuilder().build_expression(condition)
-        fields["ConditionExpression"] = text
-        fields["ExpressionAttributeNames"] = fields.get("ExpressionAttributeNames", {}) | names
-        if values:
-            fields["ExpressionAttributeValues"] = fields.get("ExpressionAttributeValues", {}) | values
-    for name in ("Item", "Key", "ExpressionAttributeValues"):
+        suffix = _free_suffix({*names, *values}, fields)
+        fields["ConditionExpression"] = _PLACEHOLDER.sub(lambda found: found[0] + suffix, text)
+        for keyword, generated in (("ExpressionAttributeNames", names), ("ExpressionAttributeValues", values)):
+            if generated:
+                fields[keyword] = fields.get(keyword, {}) | {name + suffix: value for name, value in generated.items()}
+    for name in _WITH_VALUES:
         if name in fields:
             fields[name] = TypeSerializer().serialize(fields[name])["M"]
     return {_IN_A_CALL[action.kind]: fields}
+
+
+def _free_suffix(generated: set[str], fields: dict[str, Any]) -> str:
+    """Return a suffix that makes boto3's placeholders differ from all that the handler defines or uses."""
+    taken = {
+        *fields.get("ExpressionAttributeNames", ()),
+        *fields.get("ExpressionAttributeValues", ()),
+        *_PLACEHOLDER.findall(fields.get("UpdateExpression", "")),
+    }
+    suffix = ""
+    while any(name + suffix in taken for name in generated):
+        suffix += "_"
+    return suffix
+
+
+def as_read_back(action: Action) -> Action:
+    """Return a copy of an action, with its values as boto3 would read them from a table. A condition stays as it is."""
+    from boto3.dynamodb.types import TypeDeserializer, TypeSerializer
+
+    keywords = deepcopy(action.keywords)
+    for name in _WITH_VALUES:
+        if name in keywords:
+            keywords[name] = TypeDeserializer().deserialize(TypeSerializer().serialize(keywords[name]))
+    return action._replace(keywords=keywords)

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from routed.outbox.loaded import LoadedOutbox
-from routed.outbox.sql.statements import create_statements
-from routed.outbox.sql.store import SqlStore, SqlTable
+from routed.outbox.sql.joined import HeldConnections
+from routed.outbox.sql.statements import create_statements, quoted
+from routed.outbox.sql.store import SqlStore
+from routed.outbox.sql.table import SqlTable
 from routed.registry.errors import RegistryError
 from routed.registry.handlers import DELIVERY, Argument, is_view, model_name
 from routed.registry.outbox import Outbox
@@ -41,7 +44,7 @@ class SqlOutbox(Outbox):
         """Return the statements that create the table and its indexes, on PostgreSQL or SQLite."""
         if problem := self._table_problem():
             raise ValueError(problem)
-        return create_statements(self.table)
+        return create_statements(self.table, quoted(self.table))
 
     def problems(self, factories: Mapping[Any, ServiceFactory]) -> Iterator[str]:
         if problem := self._table_problem():
@@ -57,8 +60,8 @@ class SqlOutbox(Outbox):
             yield f"the factory of {name} depends on the message, but the sweep must connect without one."
 
     def load(self, service: Any, wiring: Any) -> LoadedOutbox:
-        table = SqlTable(self.table, wiring.stack or "", service, self.create)
-        return LoadedOutbox(self.service, lambda invocation: SqlStore(table, invocation))
+        table = SqlTable(self.table, wiring.stack or "", service, self.create, keys_of=wiring.table or "")
+        return LoadedOutbox(self.service, partial(SqlStore, table, HeldConnections()))
 
     def _table_problem(self) -> str | None:
         if isinstance(self.table, str) and re.fullmatch(rf"({_NAME}\.)?{_NAME}", self.table):

@@ -5,8 +5,8 @@ None of those libraries is imported unless the user's code has made a connection
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from routed.outbox.store import OutboxError
@@ -15,7 +15,7 @@ Parameters = Mapping[str, Any]
 
 
 class Driver:
-    """In an async driver, `execute`, `execute_many`, `commit` and `roll_back` return coroutines."""
+    """In an async driver, a method that uses the connection returns a coroutine."""
 
     is_async = False
     is_postgresql = True
@@ -27,9 +27,13 @@ class Driver:
     def is_in_transaction(self) -> bool:
         raise NotImplementedError
 
-    def begin_statement(self) -> str | None:
-        """Return the statement that starts a transaction, unless the library does so by itself."""
-        return None
+    def begin(self) -> Any:
+        """Start a transaction, unless one is open or the library starts one by itself."""
+        raise NotImplementedError
+
+    def writes_at_commit(self) -> Any:
+        """Return whether the library holds changes for this transaction that the database has not seen yet."""
+        return False
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         """Return the rows of the result, as tuples."""
@@ -54,8 +58,9 @@ class _Sqlite(Driver):
             return bool(self.connection.in_transaction)
         return False
 
-    def begin_statement(self) -> str | None:
-        return None if self.is_in_transaction else "BEGIN IMMEDIATE"
+    def begin(self) -> None:
+        if not self.is_in_transaction:
+            self.execute("BEGIN IMMEDIATE", {})
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         cursor = self.connection.cursor()
@@ -83,8 +88,8 @@ class _Psycopg(Driver):
     def is_in_transaction(self) -> bool:
         return self.connection.info.transaction_status.name in ("INTRANS", "INERROR")
 
-    def begin_statement(self) -> str | None:
-        return "BEGIN" if self.connection.autocommit and not self.is_in_transaction else None
+    def begin(self) -> Any:
+        return self.execute("BEGIN", {}) if self.connection.autocommit and not self.is_in_transaction else None
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         with self._cursor() as cursor:
@@ -92,7 +97,7 @@ class _Psycopg(Driver):
             return cursor.fetchall() if cursor.description else []
 
     def execute_many(self, sql: str, parameters: Sequence[Parameters]) -> Any:
-        with self._cursor() as cursor:
+        with _unprepared(self.connection), self._cursor() as cursor:
             cursor.executemany(_with_percent_signs(sql), parameters)
 
     def commit(self) -> Any:
@@ -114,8 +119,9 @@ class _AsyncPsycopg(_Psycopg):
             return await cursor.fetchall() if cursor.description else []
 
     async def execute_many(self, sql: str, parameters: Sequence[Parameters]) -> None:
-        async with self._cursor() as cursor:
-            await cursor.executemany(_with_percent_signs(sql), parameters)
+        with _unprepared(self.connection):
+            async with self._cursor() as cursor:
+                await cursor.executemany(_with_percent_signs(sql), parameters)
 
     async def commit(self) -> None:
         with suppress(self._psycopg.ProgrammingError):
@@ -128,30 +134,90 @@ class _SqlAlchemy(Driver):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         self._is_session = hasattr(connection, "get_bind")
-        dialect = (connection.get_bind() if self._is_session else connection).dialect.name
+        self._sqlalchemy: Any = sys.modules["sqlalchemy"]
+        self._has_begun_by_statement = False
+        try:
+            dialect = (connection.get_bind() if self._is_session else connection).dialect.name
+        except self._sqlalchemy.exc.UnboundExecutionError:
+            raise OutboxError(
+                "the Session has no database of its own, as with binds=. Also give it bind=, with the outbox's engine."
+            ) from None
         if dialect not in ("postgresql", "sqlite"):
             raise OutboxError(f"SqlOutbox works on PostgreSQL and SQLite, and this connection is to {dialect}.")
         self.is_postgresql = dialect == "postgresql"
-        self._text: Any = sys.modules["sqlalchemy"].text
 
     @property
     def is_in_transaction(self) -> bool:
         return bool(self.connection.in_transaction())
 
+    def begin(self) -> Any:
+        """With AUTOCOMMIT, SQLAlchemy sends no BEGIN and no COMMIT, so a lock would end with its statement."""
+        if self.is_postgresql and self._commits_each_statement():
+            self.execute("BEGIN", {})
+            self._has_begun_by_statement = True
+
+    def writes_at_commit(self) -> Any:
+        session = self.connection
+        has_changes = self._is_session and bool(session.new or session.dirty or session.deleted)
+        return has_changes and not self._commits_each_statement()
+
     def execute(self, sql: str, parameters: Parameters) -> Any:
-        connection = self.connection.connection() if self._is_session else self.connection
-        return _rows_of(connection.execute(self._text(sql), parameters))
+        connection = self._connection_in_use()
+        with _unprepared(connection.connection.driver_connection):
+            result = connection.execute(self._sqlalchemy.text(sql), parameters)
+        return list(result) if result.returns_rows else []
 
     def execute_many(self, sql: str, parameters: Any) -> Any:
         return self.execute(sql, parameters)
 
+    def commit(self) -> Any:
+        if self._has_begun_by_statement:
+            self.execute("COMMIT", {})
+        self.connection.commit()
 
-class _AsyncSqlAlchemy(_SqlAlchemy):
+    def roll_back(self) -> Any:
+        if self._has_begun_by_statement:
+            self.execute("ROLLBACK", {})
+        self.connection.rollback()
+
+    def _connection_in_use(self) -> Any:
+        return self.connection.connection() if self._is_session else self.connection
+
+    def _commits_each_statement(self) -> bool:
+        connection = self._connection_in_use().connection.dbapi_connection
+        return bool(connection.autocommit) if self.is_postgresql else connection.isolation_level is None
+
+
+class _AsyncSqlAlchemy(Driver):
+    """SQLAlchemy's async objects wrap sync ones, on which they can run sync code without blocking."""
+
     is_async = True
 
-    async def execute(self, sql: str, parameters: Parameters) -> Any:
-        connection = await self.connection.connection() if self._is_session else self.connection
-        return _rows_of(await connection.execute(self._text(sql), parameters))
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        self._sync = _SqlAlchemy(getattr(connection, "sync_session", None) or connection.sync_connection)
+        self.is_postgresql = self._sync.is_postgresql
+
+    @property
+    def is_in_transaction(self) -> bool:
+        return self._sync.is_in_transaction
+
+    def begin(self) -> Any:
+        return self.connection.run_sync(lambda _: self._sync.begin())
+
+    def writes_at_commit(self) -> Any:
+        return self.connection.run_sync(lambda _: self._sync.writes_at_commit())
+
+    def execute(self, sql: str, parameters: Any) -> Any:
+        return self.connection.run_sync(lambda _: self._sync.execute(sql, parameters))
+
+    execute_many = execute
+
+    def commit(self) -> Any:
+        return self.connection.run_sync(lambda _: self._sync.commit())
+
+    def roll_back(self) -> Any:
+        return self.connection.run_sync(lambda _: self._sync.roll_back())
 
 
 _DRIVERS: list[tuple[str, str, type[Driver]]] = [
@@ -180,5 +246,15 @@ def _with_percent_signs(sql: str) -> str:
     return re.sub(r":(\w+)", r"%(\1)s", sql)
 
 
-def _rows_of(result: Any) -> list[Any]:
-    return list(result) if result.returns_rows else []
+@contextmanager
+def _unprepared(connection: Any) -> Iterator[None]:
+    """Keep psycopg from preparing statements. That fails behind PgBouncer, and makes RDS Proxy pin the connection."""
+    threshold = getattr(connection, "prepare_threshold", None)
+    if threshold is None:
+        yield
+        return
+    connection.prepare_threshold = None
+    try:
+        yield
+    finally:
+        connection.prepare_threshold = threshold

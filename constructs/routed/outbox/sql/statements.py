@@ -1,17 +1,27 @@
 """The outbox's SQL. Only the table's name, which is checked and quoted, is written into it. All else is a parameter."""
 
-from routed.outbox.rows import Row
+from routed.outbox.rows import FIRST_TIME, Row
 
 _COLUMNS = ", ".join(Row._fields)
+_KEYS = " keys"
+_SIZE = "length(body) + length(envelope)"
 _OF_DESTINATION = "stack = :stack AND destination = :destination"
+
+
+_IDENTITY = {
+    True: "(SELECT concat(system_identifier, '/', current_database()) FROM pg_control_system())",
+    False: "(SELECT '/' || file FROM pragma_database_list WHERE name = 'main')",
+}
+"""What tells one database from another, by whether it is PostgreSQL. A replica that is promoted keeps it."""
 
 
 def quoted(table: str) -> str:
     return ".".join(f'"{part}"' for part in table.split("."))
 
 
-def create_statements(table: str) -> list[str]:
-    name, index = quoted(table), table.rpartition(".")[2]
+def create_statements(table: str, name: str) -> list[str]:
+    """`table` is as the user gave it, and `name` is as it stands in SQL."""
+    index = table.rpartition(".")[2]
     return [
         f"""CREATE TABLE IF NOT EXISTS {name} (
     id text PRIMARY KEY,
@@ -37,41 +47,75 @@ def create_statements(table: str) -> list[str]:
 class Statements:
     """The statements for one table in one dialect. Parameters are written as `:name`, and a list is passed as JSON."""
 
-    def __init__(self, table: str, is_postgresql: bool) -> None:
-        name = quoted(table)
+    def __init__(self, name: str, is_postgresql: bool) -> None:
         if is_postgresql:
             in_ids = "= ANY(ARRAY(SELECT json_array_elements_text(CAST(CAST(:ids AS text) AS json))))"
-            lock, lock_or_skip = " FOR UPDATE", " FOR UPDATE SKIP LOCKED"
+            lock, lock_or_skip, greatest = " FOR UPDATE", " FOR UPDATE SKIP LOCKED", "greatest"
         else:
             in_ids = "IN (SELECT value FROM json_each(:ids))"
             lock = lock_or_skip = ""  # Our transactions lock the whole database.
+            greatest = "max"
+        # In a database that is not the sweep's, this is NULL, so the row is refused.
+        stack = f"CASE WHEN CAST(:database AS text) IN ('', {_IDENTITY[is_postgresql]}) THEN CAST(:stack AS text) END"
+        last_place = f"(SELECT coalesce(max(serial), 0) FROM {name} WHERE {_OF_DESTINATION} AND try_at = :try_at)"
+        next_place = f"{greatest}(CAST(:due_at AS bigint), {last_place} + 1)"
 
-        values = ", ".join(f":{column}" for column in Row._fields)
-        replaced = ", ".join(f"{column} = excluded.{column}" for column in (*Row._fields, "try_at"))
-        self.insert = (
-            f"INSERT INTO {name} (stack, try_at, {_COLUMNS}) VALUES (:stack, :due_at, {values}) "
-            f"ON CONFLICT (stack, name, destination) DO UPDATE SET {replaced}"
+        def insert(**values: str) -> str:
+            columns = ("try_at", *Row._fields)
+            listed = ", ".join(values.get(column, f":{column}") for column in columns)
+            replaced = ", ".join(f"{column} = excluded.{column}" for column in columns)
+            return (
+                f"INSERT INTO {name} (stack, try_at, {_COLUMNS}) VALUES ({stack}, {listed}) "
+                f"ON CONFLICT (stack, name, destination) DO UPDATE SET {replaced}"
+            )
+
+        self.insert = insert()
+        self.append_to_group = insert(due_at=next_place, serial=next_place)
+        """The row comes after all that were appended and are still there, whatever their writers' clocks said."""
+        self.cancel = (
+            f"DELETE FROM {name} WHERE {_OF_DESTINATION} AND (name = :name OR (name = :name_alone "
+            "AND substr(envelope, 1, length(CAST(:envelope_start AS text))) = :envelope_start))"
         )
-        self.cancel = f"DELETE FROM {name} WHERE {_OF_DESTINATION} AND name = :name"
         self.due = (
-            f"SELECT id, destination, ordered_group, length(body) + length(envelope) FROM {name} "
-            f"WHERE {_OF_DESTINATION} AND try_at <= :now ORDER BY try_at, serial LIMIT :count"
+            f"SELECT id, ordered_group, {_SIZE} FROM {name} "
+            f"WHERE {_OF_DESTINATION} AND try_at BETWEEN {FIRST_TIME} AND :now ORDER BY try_at, serial LIMIT :count"
+        )
+        self.marked = (
+            f"SELECT try_at, ordered_group FROM {name} WHERE {_OF_DESTINATION} "
+            f"AND try_at > :after AND try_at < {FIRST_TIME} ORDER BY try_at LIMIT :count"
         )
         self.first_of_group = (
-            f"SELECT id, length(body) + length(envelope) FROM {name} "
-            f"WHERE {_OF_DESTINATION} AND ordered_group = :group AND due_at <= :now "
+            f"SELECT id, {_SIZE} FROM {name} WHERE {_OF_DESTINATION} AND ordered_group = :group "
+            f"AND due_at <= {greatest}(CAST(:now AS bigint), {last_place}) AND (try_at = :try_at OR due_at <= :now) "
             "ORDER BY due_at, serial LIMIT :count"
         )
         self.wait_for_group = self.first_of_group + lock
         self.lock_rows = f"SELECT {_COLUMNS} FROM {name} WHERE id {in_ids}{lock_or_skip}"
         self.delete = f"DELETE FROM {name} WHERE id {in_ids}"
-        self.postpone = (
-            f"UPDATE {name} SET try_at = :try_at WHERE id IN (SELECT id FROM {name} WHERE id {in_ids}{lock_or_skip})"
+        self.set_try_at = (
+            f"UPDATE {name} SET try_at = :try_at WHERE id IN (SELECT id FROM {name} WHERE id {in_ids}{lock_or_skip}) "
+            "RETURNING id"
         )
         self.existing = f"SELECT id FROM {name} WHERE id {in_ids} ORDER BY serial"
         self.earliest = f"SELECT min(due_at) FROM {name} WHERE stack = :stack"
         self.remove = f"DELETE FROM {name} WHERE id = :id RETURNING {_COLUMNS}"
         self._find = f"SELECT {_COLUMNS.removesuffix(', body')} FROM {name} WHERE stack = :stack"
+
+        # An idempotency key is a row of a stack that has no sweep. It is due when it expires, and holds the result.
+        self.find_key = f"SELECT due_at, envelope FROM {name} WHERE id = :id"
+        self.insert_key = (
+            f"INSERT INTO {name} (id, stack, destination, due_at, serial, try_at, version, envelope, body) "
+            f"SELECT :id, {stack} || '{_KEYS}', '', :due_at, 0, 0, 0, :result, :body"
+        )
+        self.insert_key_if_written = self.insert_key
+        if is_postgresql:  # There a read opens a transaction too, which nobody may mean to commit.
+            self.insert_key_if_written += " WHERE txid_current_if_assigned() IS NOT NULL"
+        is_expired = f"stack = CAST(:stack AS text) || '{_KEYS}' AND due_at <= :now"
+        self.remove_key_if_expired = f"DELETE FROM {name} WHERE id = :id AND {is_expired}"
+        self.remove_expired_keys = (
+            f"DELETE FROM {name} WHERE id IN (SELECT id FROM {name} WHERE {is_expired} LIMIT :count{lock_or_skip}) "
+            "RETURNING id"
+        )
 
         # `open_transaction` names the caller's transaction if that has uncommitted writes and still holds a row.
         # `committed` then tells, in another transaction, which of those names were committed.
@@ -95,17 +139,36 @@ class Statements:
         return f"{self._find}{conditions} ORDER BY due_at, serial LIMIT :count"
 
 
-TABLE_EXISTS = "SELECT CAST(to_regclass(CAST(:table AS text)) AS text)"
-WAIT_FOR_OTHER_CREATORS = "SELECT CAST(pg_advisory_xact_lock(hashtext(CAST(:table AS text))) AS text)"
-BEGIN_OWN = """SELECT
-    CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
-        SELECT 1 FROM pg_locks
-        WHERE pid = pg_backend_pid() AND relation = to_regclass(CAST(:table AS text)) AND mode = 'RowExclusiveLock'
-    ) END,
-    set_config('lock_timeout', '2s', true),
-    set_config('statement_timeout', '10s', true),
-    set_config('idle_in_transaction_session_timeout', '60s', true)"""
-"""The first value is whether this transaction has written to the outbox already, so that it is not the outbox's own.
+def locate(is_postgresql: bool) -> str:
+    """Select the database's identity, and the table's name with its schema. The name is NULL if it is missing."""
+    name = (
+        "SELECT concat(CAST(relnamespace AS regnamespace), '.', quote_ident(relname)) FROM pg_class "
+        "WHERE oid = to_regclass(CAST(:name AS text))"
+    )
+    return f"SELECT {_IDENTITY[is_postgresql]}, ({name if is_postgresql else 'SELECT :name'})"
 
-The settings last for one transaction. With the last one, a sandbox that Lambda has stopped cannot keep rows locked.
-"""
+
+def begin_own(name: str | None) -> str:
+    """Limit the time of one of the outbox's own transactions. With a table's name, fail if it holds uncommitted rows.
+
+    With the last setting, a sandbox that Lambda has stopped cannot keep rows locked. The settings are inside a block
+    because RDS Proxy pins a connection when it sees one.
+    """
+    table = "NULL" if name is None else "'{}'".format(name.replace("'", "''"))
+    return f"""DO $routed$ BEGIN
+    IF txid_current_if_assigned() IS NOT NULL THEN
+        IF EXISTS (
+            SELECT 1 FROM pg_locks
+            WHERE pid = pg_backend_pid() AND relation = to_regclass({table}) AND mode = 'RowExclusiveLock'
+        ) THEN
+            RAISE SQLSTATE '{STILL_OPEN}';
+        END IF;
+    END IF;
+    SET LOCAL lock_timeout = '2s';
+    SET LOCAL statement_timeout = '10s';
+    SET LOCAL idle_in_transaction_session_timeout = '60s';
+END $routed$"""
+
+
+STILL_OPEN = "RF001"
+WAIT_FOR_OTHER_CREATORS = "SELECT CAST(pg_advisory_xact_lock(hashtext(CAST(:name AS text))) AS text)"

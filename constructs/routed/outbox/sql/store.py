@@ -4,48 +4,30 @@ A sender locks rows, sends them and deletes them, all in one transaction. If its
 selects rows by what is there, and never by a position, so a transaction that commits late cannot be skipped.
 """
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from routed.outbox.rows import SECOND, Change, Row, microseconds
-from routed.outbox.sql.database import Database, MissingTable
-from routed.outbox.sql.sharing import HeldConnections
-from routed.outbox.sql.statements import TABLE_EXISTS, WAIT_FOR_OTHER_CREATORS, create_statements, quoted
-from routed.outbox.store import EXTRA_ROWS_OF_A_GROUP, OutboxError, Receipt, Selection, SendRows
+from routed.outbox.rows import SECOND, Change, Row, mark_of, microseconds
+from routed.outbox.sql.database import Database
+from routed.outbox.sql.joined import HeldConnections, Joined
+from routed.outbox.sql.table import SqlTable
+from routed.outbox.store import EXTRA_ROWS_OF_A_GROUP, Receipt, Selection, SendRows
 from routed.runtime.grouping import batches, grouped
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import log
-from routed.runtime.route.services import Service, made_alone
 
 PAGE_ROWS, PAGE_BYTES = 500, 8 * 1024 * 1024
-_STILL_OPEN = (
-    "the service's connection is still in a transaction with rows that were never committed. Give a connection that "
-    "is kept autocommit=True, and do not share it between handlers that run at once."
-)
-
-
-@dataclass
-class SqlTable:
-    """What a process knows about the table."""
-
-    name: str
-    stack: str
-    service: Service
-    may_create: bool
-    is_known_to_exist: bool = False
-    connections: HeldConnections = field(default_factory=HeldConnections)
-    creation_lock: threading.Lock = field(default_factory=threading.Lock)
+_PAGE_OF_GROUPS, _PAGE_OF_KEYS = 50, 5000
+_Group = tuple[str, str]
+"""A destination, and a group of it."""
 
 
 class _Candidate(NamedTuple):
-    """A row that a sender means to send, and has not locked yet."""
+    """A row that the sweep has found due, and has not locked yet."""
 
     id: str
-    destination: str
     ordered_group: str | None
     size: int
 
@@ -53,56 +35,73 @@ class _Candidate(NamedTuple):
 class SqlStore:
     """See `Store`."""
 
-    def __init__(self, table: SqlTable, invocation: Invocation) -> None:
+    def __init__(self, table: SqlTable, held: HeldConnections, invocation: Invocation) -> None:
         self._table = table
+        self._held = held
         self._invocation = invocation
 
     @property
     def is_prepared(self) -> bool:
-        return self._table.is_known_to_exist or not self._table.may_create
+        return self._table.is_prepared
 
     def prepare(self) -> None:
-        """Create the table if it is missing. In a handler's transaction, a rollback would undo that."""
-        with self._table.creation_lock:
-            if not self.is_prepared:
-                self._create_table()
-                self._table.is_known_to_exist = True
+        self._table.prepare(self._invocation)
 
-    def _create_table(self) -> None:
-        name = quoted(self._table.name)
-        with self._own_transaction() as database:
-            if not database.is_postgresql or database.execute(TABLE_EXISTS, table=name)[0][0] is None:
-                if database.is_postgresql:
-                    database.execute(WAIT_FOR_OTHER_CREATORS, table=name)
-                for statement in create_statements(self._table.name):
-                    database.execute(statement)
-
-    def join(self, service: Any, on_loop: bool) -> "_Joined":
-        return _Joined(self._table, service, on_loop)
+    def join(self, service: Any, on_loop: bool) -> Joined:
+        return Joined(self._table, self._held, service, on_loop, self._now)
 
     def commit(self, changes: Sequence[Change]) -> None:
         with self._transaction() as database:
-            database.write(changes)
+            database.write(changes, self._now())
 
     def relay(self, rows: Sequence[Row], receipts: Sequence[Receipt], send: SendRows) -> Iterator[tuple[Receipt, bool]]:
-        assert self._invocation.provider is not None
-        now = microseconds(self._invocation.provider.now())
-        first, *others = _pages([_Candidate(row.id, row.destination, row.ordered_group, row.size) for row in rows])
-        with self._transaction() as database:
-            yield from _check_receipts(database, receipts)
-            _send_page(database, first, now, send, may_wait=True)
-        for page in others:
+        """It waits for another sender of the same group, so that its own rows need not wait for the sweep."""
+        pages = list(batches(rows, PAGE_ROWS, PAGE_BYTES, lambda row: row.size))
+        for number, page in enumerate(pages or [[]]):
+            ordered = [row for row in page if row.ordered_group is not None]
+            groups = grouped(ordered, lambda row: (row.destination, str(row.ordered_group)))
+            counts = {group: len(members) + EXTRA_ROWS_OF_A_GROUP for group, members in groups.items()}
             with self._transaction() as database:
-                _send_page(database, page, now, send, may_wait=True)
+                if number == 0:
+                    yield from _check_receipts(database, receipts)
+                runs = _first_of_groups(database, database.statements.wait_for_group, counts, self._now())
+                _send_runs(database, [*([row.id] for row in page if row.ordered_group is None), *runs.values()], send)
 
     def sweep(self, destination: str, now: int, send: SendRows) -> Iterator[None]:
         while True:
             with self._transaction() as database:
                 due = database.execute(database.statements.due, destination=destination, now=now, count=PAGE_ROWS)
-                page = _pages([_Candidate(*candidate) for candidate in due])[0]
+                candidates = [_Candidate(*columns) for columns in due]
+                page = next(batches(candidates, PAGE_ROWS, PAGE_BYTES, lambda candidate: candidate.size), [])
                 # If it can lock none of them, another sweep is at work.
-                is_done = not _send_page(database, page, now, send, may_wait=False) or len(page) == len(due) < PAGE_ROWS
+                is_done = not _sweep_page(database, page, now, send) or len(page) == len(due) < PAGE_ROWS
             if is_done:
+                return
+            yield
+
+    def waiting_groups(self, destination: str, now: int) -> Iterator[list[str]]:
+        after = -1
+        while True:
+            with self._transaction() as database:
+                sql = database.statements.marked
+                marked = database.execute(sql, destination=destination, after=after, count=_PAGE_OF_GROUPS)
+            yield [group for _, group in marked]
+            if len(marked) < _PAGE_OF_GROUPS:
+                return
+            after = marked[-1][0]
+
+    def send_groups(self, destination: str, groups: list[str], count: int, now: int, send: SendRows) -> list[str]:
+        with self._transaction() as database:
+            counts = {(destination, group): count for group in groups}
+            runs = _first_of_groups(database, database.statements.first_of_group, counts, now)
+            sent = _send_runs(database, list(runs.values()), send)
+        return [group for (_, group), run in runs.items() if sent.issuperset(run)]
+
+    def remove_expired_keys(self, now: int) -> Iterator[None]:
+        while True:
+            with self._transaction() as database:
+                removed = database.execute(database.statements.remove_expired_keys, now=now, count=_PAGE_OF_KEYS)
+            if len(removed) < _PAGE_OF_KEYS:
                 return
             yield
 
@@ -122,77 +121,12 @@ class SqlStore:
             removed = database.execute(database.statements.remove, id=row.id)
         return _row(removed[0]) if removed else None
 
-    @contextmanager
-    def _transaction(self) -> Iterator[Database]:
-        if not self.is_prepared:
-            self.prepare()
-        with _forget_table_if_missing(self._table), self._own_transaction() as database:
-            yield database
+    def _transaction(self) -> AbstractContextManager[Database]:
+        return self._table.own_transaction(self._invocation)
 
-    @contextmanager
-    def _own_transaction(self) -> Iterator[Database]:
-        """Make the service anew. The outbox commits by itself, since the factory may leave that to handlers."""
-        with made_alone(self._table.service, self._invocation) as connection:
-            database = Database(connection, self._table.name, self._table.stack, on_loop=False)
-            try:
-                if not database.begin() and not self._table.service.is_overridden:
-                    raise OutboxError(_STILL_OPEN)
-                yield database
-                database.commit()
-            except Exception:
-                database.roll_back()
-                raise
-
-
-class _Joined:
-    """See `JoinedTransaction`. Each change is written at once, since the handler may commit at any moment."""
-
-    def __init__(self, table: SqlTable, connection: Any, on_loop: bool) -> None:
-        self._table = table
-        self._connection = connection
-        self._database = Database(connection, table.name, table.stack, on_loop=on_loop)
-        table.connections.take(connection)
-        self._last_change: Change | None = None
-        self.written: list[Row] = []
-        self.receipt: Receipt | None = None
-
-    def write(self, changes: Sequence[Change]) -> None:
-        self._table.connections.check(self._connection)
-        with _forget_table_if_missing(self._table):
-            self._database.write(changes)
-        self.written += [change for change in changes if isinstance(change, Row)]
-        self._last_change = changes[-1]
-
-    def leave(self) -> None:
-        self._table.connections.give_back(self._connection)
-
-    def end(self) -> None:
-        self._table.connections.check(self._connection)
-        if self._last_change is None:
-            return
-        row_id = self._last_change.id if isinstance(self._last_change, Row) else ""
-        self.receipt = Receipt(row_id, None)
-        if self._database.is_in_transaction:
-            self.receipt = self._receipt_for(row_id) or self._receipt_for_earlier_row() or self.receipt
-
-    def _receipt_for(self, row_id: str) -> Receipt | None:
-        """Return None if the handler has rolled this row back."""
-        found = self._database.execute(self._database.statements.open_transaction, id=row_id)
-        return Receipt(row_id, found[0][0]) if found else None
-
-    def _receipt_for_earlier_row(self) -> Receipt | None:
-        """Rolling back to a savepoint may have left some."""
-        left = self._database.execute_for_ids(self._database.statements.existing, (row.id for row in self.written))
-        return self._receipt_for(left[-1][0]) if left else None
-
-
-@contextmanager
-def _forget_table_if_missing(table: SqlTable) -> Iterator[None]:
-    try:
-        yield
-    except MissingTable:
-        table.is_known_to_exist = False
-        raise
+    def _now(self) -> int:
+        assert self._invocation.provider is not None
+        return microseconds(self._invocation.provider.now())
 
 
 def _check_receipts(database: Database, receipts: Sequence[Receipt]) -> Iterator[tuple[Receipt, bool]]:
@@ -209,45 +143,44 @@ def _check_receipts(database: Database, receipts: Sequence[Receipt]) -> Iterator
         yield receipt, is_missing and receipt.open_transaction is not None
 
 
-def _pages(candidates: list[_Candidate]) -> list[list[_Candidate]]:
-    return list(batches(candidates, PAGE_ROWS, PAGE_BYTES, lambda candidate: candidate.size)) or [[]]
+def _sweep_page(database: Database, page: list[_Candidate], now: int, send: SendRows) -> bool:
+    """Send the rows that have no group, and mark the others. Return whether any row could be locked."""
+    sent = _send_runs(database, [[candidate.id] for candidate in page if candidate.ordered_group is None], send)
+    left = [candidate for candidate in page if candidate.id not in sent]
+    moved = []
+    for group, members in grouped(left, lambda candidate: candidate.ordered_group).items():
+        # A row that could not be sent goes behind those that have not been tried yet.
+        try_at = now + SECOND if group is None else mark_of(group)
+        moved += database.execute_for_ids(database.statements.set_try_at, (each.id for each in members), try_at=try_at)
+    return bool(sent or moved)
 
 
-def _send_page(database: Database, page: list[_Candidate], now: int, send: SendRows, *, may_wait: bool) -> bool:
-    """Lock, send and delete. Return whether any row could be locked.
+def _send_runs(database: Database, runs: list[list[str]], send: SendRows) -> set[str]:
+    """Lock, send and delete rows, and return the ids of those that were sent.
 
-    Rows that another transaction holds are skipped, and so are the later rows of their groups.
+    Each run is the ids of rows that must keep their order. It ends at a row that another transaction holds.
     """
-    runs = [[candidate.id] for candidate in page if candidate.ordered_group is None]
-    runs += _first_of_groups(database, page, now, may_wait)
     found = database.execute_for_ids(database.statements.lock_rows, chain.from_iterable(runs))
     locked = {row.id: row for row in map(_row, found)}
-    sendable = [locked[row_id] for run in runs for row_id in takewhile(locked.__contains__, run)]
-    sent = {row.id for row in send(sendable)}
+    sent = {row.id for row in send([locked[row_id] for run in runs for row_id in takewhile(locked.__contains__, run)])}
     database.execute_for_ids(database.statements.delete, sent)
-    # What is left goes behind the rows that have not been tried yet.
-    left = (candidate.id for candidate in page if candidate.id not in sent)
-    database.execute_for_ids(database.statements.postpone, left, try_at=now + SECOND)
-    return bool(locked)
+    return sent
 
 
-def _first_of_groups(database: Database, page: list[_Candidate], now: int, may_wait: bool) -> list[list[str]]:
-    """Return the ids of the first rows of each group on the page, whoever wrote them.
+def _first_of_groups(database: Database, sql: str, counts: Mapping[_Group, int], now: int) -> dict[_Group, list[str]]:
+    """Return the ids of the first rows of each group that has any, whoever wrote them, up to a size for all.
 
-    A handler's invocation waits for another sender of the same group, so that its own rows need not wait for the sweep.
-    All lock the groups in the same order, so they cannot deadlock.
+    All senders lock the groups in the same order, so they cannot deadlock.
     """
-    ordered = [candidate for candidate in page if candidate.ordered_group is not None]
-    groups = grouped(ordered, lambda candidate: (candidate.destination, str(candidate.ordered_group)))
-    sql = database.statements.wait_for_group if may_wait else database.statements.first_of_group
-    runs, bytes_left = [], 2 * PAGE_BYTES
-    for (destination, group), members in sorted(groups.items()):
-        run, count = [], len(members) + EXTRA_ROWS_OF_A_GROUP
-        for row_id, size in database.execute(sql, destination=destination, group=group, now=now, count=count):
+    runs: dict[_Group, list[str]] = {}
+    bytes_left = 2 * PAGE_BYTES
+    for (destination, group), count in sorted(counts.items()):
+        found = database.execute(sql, destination=destination, group=group, try_at=mark_of(group), now=now, count=count)
+        for row_id, size in found:
+            run = runs.setdefault((destination, group), [])
             if bytes_left > 0:
                 run.append(row_id)
                 bytes_left -= size
-        runs.append(run)
     return runs
 
 

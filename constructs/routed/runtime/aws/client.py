@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from routed.runtime.timing import Deadline
 from routed.runtime.watchdog import watchdog
 
 T = TypeVar("T")
+_abandoned_at: ContextVar[float] = ContextVar("routed_abandoned_at", default=inf)
 
 
 class Aws:
@@ -38,11 +40,17 @@ class Aws:
         """Make one call, or raise TimeoutError after `seconds`.
 
         botocore's time-outs apply to each socket operation of each try, so only a thread bounds the whole. An
-        abandoned call may still succeed, which makes a duplicate and never a loss.
+        abandoned call makes no further try. The one that is under way may still succeed.
         """
         from routed.runtime.threads import start
 
-        return start(lambda: getattr(self.client(service, region), operation)(**params)).result(seconds)
+        abandoned_at = time.monotonic() + seconds
+
+        def call_until_abandoned() -> Any:
+            _abandoned_at.set(abandoned_at)
+            return getattr(self.client(service, region), operation)(**params)
+
+        return start(call_until_abandoned).result(seconds)
 
     def notes(self, source: str) -> Notes:
         if source not in self._notes:
@@ -84,8 +92,14 @@ class Aws:
                     from routed.runtime.aws.session import Clients
 
                     self._session = self._session or Clients()
-                    self._clients[service, region] = self._session.create(service, region)
+                    client = self._clients[service, region] = self._session.create(service, region)
+                    client.meta.events.register("before-send", _stop_if_abandoned)
             return self._clients[service, region]
+
+
+def _stop_if_abandoned(**details: Any) -> None:
+    if time.monotonic() >= _abandoned_at.get():
+        raise TimeoutError
 
 
 class AwsProvider:
@@ -96,7 +110,7 @@ class AwsProvider:
         self.aws = aws
         self.wiring = wiring
         self._lease_seconds = lease_seconds
-        self._deadline = deadline
+        self.deadline = deadline
 
     def call(self, service: str, operation: str, region: str | None = None, /, **params: Any) -> Any:
         """Make one call within the time that the invocation has left."""
@@ -105,7 +119,7 @@ class AwsProvider:
     def call_within(
         self, limit: float, service: str, operation: str, region: str | None = None, /, **params: Any
     ) -> Any:
-        seconds = min(self._deadline.seconds_for_a_call(), limit)
+        seconds = min(self.deadline.seconds_for_a_call(), limit)
         if seconds <= 0:
             raise TimeoutError
         return self.aws.call(service, operation, params, region, seconds)
@@ -123,7 +137,7 @@ class AwsProvider:
 
     def send_each(self, destination: Source, messages: Sequence[Outgoing], seconds: float = inf) -> list[Code]:
         """Half of the margin is kept for noting what has been sent."""
-        stop_at, deadline = self.now() + seconds, self._deadline
+        stop_at, deadline = self.now() + seconds, self.deadline
 
         def has_time() -> bool:
             return self.now() < stop_at and deadline.milliseconds_left() > deadline.margin_ms / 2
@@ -141,7 +155,7 @@ class AwsProvider:
     def claim(self, key: str) -> Claim:
         from routed.runtime.aws.idempotency import TableClaim
 
-        return TableClaim(self.call, str(self.wiring.table), key, self._claim_milliseconds)
+        return TableClaim(self.call, str(self.wiring.table), key, self.now, self._claim_milliseconds)
 
     def _claim_milliseconds(self) -> int:
-        return self._deadline.milliseconds_left() if self._lease_seconds is None else self._lease_seconds * 1000
+        return self.deadline.milliseconds_left() if self._lease_seconds is None else self._lease_seconds * 1000

@@ -7,7 +7,7 @@ from typing import Any, Self
 from routed.runtime.aws.wiring import CallAws, queue_url, region_of
 from routed.runtime.grouping import batches
 from routed.runtime.provider import TypedValue, id_from
-from routed.runtime.record import TRACEPARENT, Record, has_room_for_trace, traceparent_for
+from routed.runtime.record import TRACEPARENT, Record, has_room_for_trace, traceparent_for, without_id
 
 MAX_ENTRIES, MAX_BYTES, MAX_ATTRIBUTES = 10, 1024 * 1024, 10
 Entry = dict[str, Any]
@@ -75,7 +75,10 @@ class SqsRecord(Record):
 
     def with_body(self, body: str) -> Self:
         """The id depends on the body. A FIFO queue then drops a repeat of this correction, and not a different one."""
-        return type(self)(self.raw | {"messageId": id_from(self.id, body), "body": body})
+        attributes = without_id(self.raw.get("messageAttributes"))
+        return type(self)(
+            self.raw | {"messageId": id_from(self.id, body), "body": body, "messageAttributes": attributes}
+        )
 
 
 def call_queue(call: CallAws, operation: str, arn: str, **params: Any) -> Any:

@@ -13,6 +13,7 @@ from routed.registry.delivery import Reject, rejection
 from routed.registry.errors import PublishError, nearest, quoted
 from routed.registry.layout import FieldPath, Layout, value_at
 from routed.runtime.body.decoding import parse_exactly, text_of, within_limits
+from routed.runtime.record import ID_ATTRIBUTE
 
 TRACE_FIELDS = ("traceparent", "tracestate")
 """They are attributes of a message, or fields of its body where the source has no attributes."""
@@ -21,6 +22,7 @@ REASON_ATTRIBUTE = "routed_reason"
 DETAILS_ATTRIBUTE = "routed_failure"
 """The attribute of a dead letter that holds, as JSON, what else is known about its failure."""
 DEAD_LETTER_ATTRIBUTES = (REASON_ATTRIBUTE, DETAILS_ATTRIBUTE)
+RESERVED_ATTRIBUTES = (ID_ATTRIBUTE, *DEAD_LETTER_ATTRIBUTES)
 
 
 class NotAString(NamedTuple):

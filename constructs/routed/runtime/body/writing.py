@@ -71,15 +71,20 @@ def json_value(value: Any, writer: PayloadWriter | None = None) -> Any:
 
     The result is not validated. If it does not fit the writer's model, it is written as if it had none.
     """
+    if writer is not None:
+        with suppress(PydanticSerializationError):
+            return read_json_value(writer.checked_json(value))
+    return read_json_value(untyped_json(value))
+
+
+def read_json_value(text: str) -> Any:
+    """A number that a float cannot hold becomes a Decimal."""
 
     def read_number(literal: str) -> float | Decimal:
         rounded, exact = float(literal), Decimal(literal)
         return rounded if Decimal(repr(rounded)) == exact else exact
 
-    if writer is not None:
-        with suppress(PydanticSerializationError):
-            return json.loads(writer.checked_json(value), parse_float=read_number)
-    return json.loads(untyped_json(value), parse_float=read_number)
+    return json.loads(text, parse_float=read_number)
 
 
 def _pass_instances(node: dict[str, Any]) -> Any:

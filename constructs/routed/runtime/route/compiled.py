@@ -17,7 +17,6 @@ from routed.runtime.route.layers import (
     handler_layer,
     then,
     timed,
-    with_idempotency,
     with_middleware,
     with_parcel,
 )
@@ -85,6 +84,10 @@ class CompiledRoute:
             layer = before(layer, self.prepare_call)
         if self.prepare_result:
             layer = then(layer, self.prepare_result)
+        if self.registered.idempotent:
+            from routed.runtime.route import idempotent
+
+            layer = idempotent.with_stored_result(layer, self.make_response)
         if services := self._services.taken_by(handler.all_arguments, self._factories):
             layer = with_services(layer, outbox.joining(services) if outbox else services)
         if self._publishers.need_parcels:
@@ -92,7 +95,7 @@ class CompiledRoute:
         if self.takes_batch:
             layer = before(then(layer, _mark_as_handled), _forget_earlier_run)
         if self.registered.idempotent:
-            layer = with_idempotency(layer, self.registered, self.make_response)
+            layer = idempotent.with_claim(layer, self.registered)
         for middleware in reversed(self.middleware):
             layer = with_middleware(layer, middleware)
         if self.make_response:

@@ -1,23 +1,18 @@
 """A route is a handler inside layers, such as middleware. Each function here puts one more layer around another."""
 
-import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate, isawaitable
 from time import perf_counter
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
-from routed.registry.delivery import rejection
 from routed.registry.event_registry import Middleware
 from routed.registry.handlers import CONTEXT, DELIVERY, PAYLOAD, Argument, Handler, Named, is_async, is_view
-from routed.registry.routes import Route
-from routed.runtime.errors import FATAL
 from routed.runtime.invocation import Lane, running
 from routed.runtime.logs import log
 from routed.runtime.message import LazyDelivery, Message
@@ -110,52 +105,6 @@ def _with_async_middleware(call_inner: Call, middleware: Middleware) -> Layer:
 
 def _forgot_to_call() -> TypeError:
     return TypeError("middleware returned call_next without calling it, so the handler never ran")
-
-
-def with_idempotency(inner: Layer, route: Route, make_response: Callable[[Any], Any] | None) -> Layer:
-    """Skip a message whose key has been handled. The layer is sync even around an async handler, as its calls block."""
-    call_inner = as_sync(inner)
-
-    def call(message: Message, lane: Lane) -> Any:
-        provider, ledger, [entry] = lane.invocation.provider, lane.invocation.ledger, lane.entries
-        if provider is None:
-            _warn_that_it_is_not_idempotent(route.where)
-            return call_inner(message, lane)
-        key = _idempotency_key(route, message)
-        claim = ledger.find_duplicate(entry, key) or provider.claim(key)
-        if claim.is_handled:
-            return claim.result
-        ledger.add_claim(entry, claim)
-        try:
-            result = call_inner(message, lane)
-            # Only a response is remembered. The table's JSON holds a number that is too long for a float as text.
-            response = to_jsonable_python(make_response(result)) if make_response else None
-        except FATAL:
-            raise
-        except BaseException:
-            ledger.release_claim(entry, claim)
-            raise
-        ledger.note_result(entry, claim, response)
-        return response
-
-    return Layer(call, is_async=False)
-
-
-def _idempotency_key(route: Route, message: Message) -> str:
-    """Deployed tables hold hashes of these keys, so their form must never change."""
-    from routed.runtime.body.writing import plain
-
-    key = plain(route.idempotent(message.payload)) if callable(route.idempotent) else message.identity
-    values = key if isinstance(key, list) else [key]
-    if all(value is None or value == "" for value in values):
-        raise rejection("the route's idempotency function gave no key")
-    slot = (route.source or message.source).slot(message.key)
-    return json.dumps(to_jsonable_python([message.source.name, slot, key], bytes_mode="hex"), sort_keys=True)
-
-
-@cache
-def _warn_that_it_is_not_idempotent(where: str) -> None:
-    log.warning("The route at %s is not idempotent here: only RoutedFunction supplies the table.", where)
 
 
 def with_parcel(inner: Layer, *, has_shared_service: bool) -> Layer:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, Token, copy_context
+from contextvars import Context, ContextVar, Token, copy_context
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from routed.registry.handlers import Argument
 from routed.registry.services import ServiceFactory, has_shared_service
 from routed.runtime.errors import FATAL
-from routed.runtime.invocation import Instance, Invocation, Lane, Scope, SharedScope
+from routed.runtime.invocation import Instance, Invocation, Lane, Scope, SharedScope, current_lane
 from routed.runtime.message import Message
 from routed.runtime.record import Record
 from routed.runtime.route.layers import Layer, caller
@@ -136,19 +136,22 @@ def with_services(inner: Layer, services: Sequence[Service]) -> Layer:
 
 
 @contextmanager
-def made_alone(service: Service, invocation: Invocation) -> Iterator[Any]:
-    """Make a service for code that is no handler, and end it after the block. It shares no handler's transaction."""
+def made_alone(service: Service, invocation: Invocation, context: Context) -> Iterator[Any]:
+    """Make a service for code that is no handler, and end it after the block.
+
+    It shares no handler's transaction. Its factory runs in a copy of `context`, so it sees no handler's variables.
+    """
     shared_scope, message = SharedScope(), Message(invocation.source, Record(None), None)
     message.services = {}
     own = MessageScope(message, Lane(invocation), on_loop=False, shared_scope=shared_scope)
-    error = None
+    context, error = context.copy(), None
+    context.run(current_lane.set, current_lane.get())
     try:
-        yield run_here(service.supply(own)).value
+        yield context.run(run_here, service.supply(own)).value
     except BaseException as raised:
         error = raised
-    error = run_here(shared_scope.close(run_here(own.close(error))))
-    for token in reversed(own.tokens):
-        token.var.reset(token)
+    for scope in (own, shared_scope):
+        error = context.run(run_here, scope.close(error))
     if error is not None:
         raise error
 

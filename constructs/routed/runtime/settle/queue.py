@@ -128,6 +128,8 @@ class QueueLedger(Ledger):
 
     def _note_success(self, entry: Entry) -> None:
         self._history.end_attempt(entry.record, counts=False)
+        if entry.next_in_group is not None:  # Otherwise the next record's crash would be taken for this one's.
+            self._history.share_notes()
 
     @cached_property
     def _history(self) -> "_History":

@@ -210,6 +210,7 @@ class _BatchRun:
             message = Message.for_batch([item for _, item in neighbours])
             yield route, message
             batch: Batch[Any] = message.payload
+            self._hold_sends_behind_failure(batch, [entry] * len(batch))
             if batch.first_error is not None:
                 raise batch.first_error
             if batch.unmarked():  # A smaller batch cannot help, because a record is never split.
@@ -250,8 +251,7 @@ class _BatchRun:
             self._errors.setdefault(owners[index], _Error(item_error, items[index]))
         unmarked = batch.unmarked()
         self._share_error([owners[index] for index in unmarked], _NOT_HANDLED)
-        if self._ledger.is_ordered:
-            self._discard_sends_of_held(entries, owners)
+        self._hold_sends_behind_failure(batch, owners)
         if unmarked and batch.failures and not batch.has_done_marks:
             log.warning(
                 "%s failed an item and marked none as done, so the other %d will be delivered again. "
@@ -261,19 +261,29 @@ class _BatchRun:
             )
         return None, False
 
-    def _discard_sends_of_held(self, entries: list[Entry], owners: list[Entry]) -> None:
-        """An item behind a failed one will be delivered again, so what it has published must not leave first."""
+    def _hold_sends_behind_failure(self, batch: Batch[Any], owners: list[Entry]) -> None:
+        """Where order matters, what an item behind a failed one has published must not leave first.
+
+        Its record then has to run again, even if the failed one is dead-lettered at once.
+        """
+        lane, ledger = self._lane, self._ledger
+        waiting = [*lane.parcels, *(parcel for scope in lane.shared_scopes for parcel in scope.parcels)]
+        parcels = [parcel for parcel in waiting if parcel.entries is lane.entries]
+        if not (ledger.is_ordered and parcels):
+            return
+        failed_indexes = {index for index, error in batch.failures.items() if not isinstance(error, Reject)}
+        failed_indexes.update(batch.unmarked())
         held_indexes, failed_in_group = set(), dict[Hashable, Entry]()
         for index, entry in enumerate(owners):
-            group, failed = self._ledger.group_of(entry), self._errors.get(entry)
-            if failed_in_group.get(group, entry) is not entry:
+            group = ledger.group_of(entry)
+            if group in failed_in_group:
                 held_indexes.add(index)
-            elif failed and not isinstance(failed.error, Reject):
+                if entry is not failed_in_group[group]:
+                    ledger.hold(entry)
+            elif index in failed_indexes:
                 failed_in_group[group] = entry
-        waiting = [*self._lane.parcels, *(parcel for scope in self._lane.shared_scopes for parcel in scope.parcels)]
-        for parcel in waiting:
-            if parcel.entries is entries:
-                parcel.discard_for_items(lambda item: not held_indexes.isdisjoint(item.indexes))
+        for parcel in parcels:
+            parcel.discard_for_items(lambda item: not held_indexes.isdisjoint(item.indexes))
 
     def _share_error(self, entries: Iterable[Entry], error: BaseException, is_shared: bool = True) -> None:
         for entry in entries:

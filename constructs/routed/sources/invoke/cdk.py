@@ -20,7 +20,7 @@ class InvokeCdk(KindCdk):
             build.scope,
             "Callers",
             alias_name=CALLERS_ALIAS,
-            version=build.alias.version if build.alias else build.function.latest_version,
+            version=build.version,
             **asynchronous_props(build.props),
         )
         if any(build.props.get(name) for name in _OWN_DESTINATIONS):
@@ -32,6 +32,11 @@ class InvokeCdk(KindCdk):
         if any(source.settles == "reply" and source.store for source in sources):
             # Keep these failures apart from that source's, so that a redrive can tell requests from events.
             build.add_failure_destination("CallersFailures", alias, failures)
+        elif build.plan.outbox:
+            # The function's dead-letter queue would apply to every alias, so it would also get the sweeps that fail.
+            build.add_default_failure_destination(failures)
+            build.add_failure_destination("CallersFailures", alias, failures)
+            build.alarms.for_callers_destination()
         else:
             # A destination is not used: a function has only one invoke configuration, and the user may add theirs.
             settings.dead_letter_config = settings.DeadLetterConfigProperty(target_arn=failures.queue_arn)

@@ -32,11 +32,7 @@ class ScheduleCdk(KindCdk):
         build.output(consumer, failure_queue=failures_arn)
 
         # Scheduler's own dead-letter queue catches only failed deliveries; a failed handler needs Lambda's.
-        # $LATEST gets it even if there is an alias, for the ticks that were in flight when the alias was added.
-        retries = build.add_failure_destination("ScheduleRetries", None, failures, consumer.max_attempts - 1)
-        if alias := build.alias:
-            identifier = construct_id("ScheduleRetries", alias.alias_name)
-            retries = build.add_failure_destination(identifier, alias, failures, consumer.max_attempts - 1)
+        retries = build.add_default_failure_destination(failures, consumer.max_attempts - 1)
         active = [(str(key), schedule) for schedule, key in consumer.declarations(Schedule)]
         if not active:
             return

@@ -7,7 +7,7 @@ from typing import Any
 from nats.aio.msg import Msg
 
 from routed.runtime.aws.sqs import SqsRecord, attribute_in_lambda_form
-from routed.runtime.record import Record
+from routed.runtime.record import Record, without_id
 from routed.work.jetstream.headers import GROUP, TYPED_ATTRIBUTES, attributes_in, is_reserved, json_in
 
 
@@ -47,7 +47,7 @@ class NatsRecord(Record):
 
     def with_body(self, body: str) -> "NatsRecord":
         record = NatsRecord(self.raw, self.id)
-        record.data = body.encode()
+        record.data, record.headers = body.encode(), without_id(self.headers)
         return record
 
 
