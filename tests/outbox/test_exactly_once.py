@@ -1,7 +1,11 @@
 """An idempotent route's key commits with its data, and a message keeps its id when it is sent again."""
 
+import json
+import threading
+import time
 from datetime import timedelta
 from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +13,13 @@ import sqlalchemy
 from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 
 from routed import Delivery, EventRegistry, Invoke, PublishError, Queue, Reject, Topic
+from routed.dead_letters.correcting import corrected
+from routed.dead_letters.reading import from_record
 from routed.outbox import CommitError, DynamoOutbox, Transaction
+from routed.runtime.aws.client import Aws
 from routed.runtime.aws.idempotency import TableClaim
+from routed.runtime.aws.sqs import SqsRecord
+from routed.runtime.queue_wire import QueueRouter, SqsWire
 from routed.testing import DeadLettered, Harness
 from routed.testing.services import FakeAws
 from tests.outbox import test_dynamo
@@ -310,3 +319,39 @@ def test_a_publisher_cannot_be_given_the_reserved_attribute():
     harness.send("q", Item(id="1"))
     assert isinstance(harness.failures[0].error, PublishError)
     assert "reserved routed_id" in harness.failures[0].reason
+
+
+def test_a_call_that_has_been_given_up_makes_no_further_try(monkeypatch):
+    requests, given_up = [], threading.Event()
+
+    class Stalling(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.rfile.read(int(self.headers["Content-Length"])))
+            given_up.wait(5)
+            self.send_error(503)
+
+    with HTTPServer(("127.0.0.1", 0), Stalling) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+        aws = Aws()
+        aws.client("dynamodb")
+        with pytest.raises(TimeoutError):
+            aws.call("dynamodb", "transact_write_items", {"TransactItems": []}, None, 1)
+        given_up.set()
+        time.sleep(0.5)
+        server.shutdown()
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize("is_in_an_envelope", [False, True])
+def test_a_corrected_body_gets_another_stable_id(is_in_an_envelope):
+    raw = {"messageId": "1", "body": "{}", "messageAttributes": {"routed_id": {"stringValue": "given"}}}
+    if is_in_an_envelope:
+        attributes = {"routed_id": {"Type": "String", "Value": "given later-field"}}
+        envelope = {"Type": "Notification", "TopicArn": "", "Message": "{}", "MessageAttributes": attributes}
+        raw = {"messageId": "1", "body": json.dumps(envelope)}
+    letter = from_record(SqsRecord(raw), SqsWire, QUEUE.layout)
+    read = QueueRouter(QUEUE, []).read
+    assert (read(letter.original).stable_id, letter.attributes) == ("given", {})
+    assert read(corrected(letter, "[]").original).stable_id != "given"

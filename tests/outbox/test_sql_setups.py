@@ -28,6 +28,7 @@ from tests.support.databases import (
     new_database,
 )
 from tests.support.events import Item
+from tests.support.pgbouncer import needs_pgbouncer
 
 QUEUE, HOUR = Queue("q"), timedelta(hours=1)
 tenant = ContextVar("tenant", default=None)
@@ -127,6 +128,7 @@ def test_a_writer_whose_clock_is_behind_does_not_overtake(database, is_sent_at_o
     assert shop.sent() == list("01234" if is_sent_at_once else "0123")
 
 
+@needs_pgbouncer
 @pytest.mark.parametrize("kind", [Psycopg, AsyncPsycopg, AlchemyConnection])
 def test_many_messages_leave_through_pgbouncer(kind, postgres, pgbouncer):
     name = new_database(postgres).rpartition("/")[2]

@@ -20,8 +20,10 @@ from routed.runtime.logs import metric_lines
 from routed.runtime.provider import Outgoing, TypedValue
 from routed.testing import Harness
 from routed.testing.harness import START
+from routed.testing.outbox_table import OUTBOX_TABLE
 from routed.testing.services import FakeAws
 from tests.support.databases import Connection, Psycopg, Sqlite, needs_postgres, new_database
+from tests.support.dynamodb_local import create_outbox_table, needs_dynamodb_local
 from tests.support.events import Item
 
 MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)
@@ -76,9 +78,33 @@ class Shop:
         return json.loads(lines[0])
 
 
-@pytest.fixture(params=["DynamoDB", "SQLite", pytest.param("PostgreSQL", marks=needs_postgres)])
-def shop(request, tmp_path):
+def use_real_table(request, monkeypatch):
+    """Have the harness keep its outbox in DynamoDB Local, in place of its own table in memory."""
+    client = request.getfixturevalue("dynamodb_local")
+    create_outbox_table(client, OUTBOX_TABLE)
+    request.addfinalizer(lambda: client.delete_table(TableName=OUTBOX_TABLE))
+
+    def call_directly(self, service, operation, region, /, **params):
+        if service == "dynamodb" and not params.get("TableName", "").startswith("notes"):
+            return getattr(client, operation)(**params)
+        return real(self, service, operation, region, **params)
+
+    real = FakeAws.call_directly
+    monkeypatch.setattr(FakeAws, "call_directly", call_directly)
+
+
+@pytest.fixture(
+    params=[
+        "DynamoDB",
+        pytest.param("DynamoDB Local", marks=needs_dynamodb_local),
+        "SQLite",
+        pytest.param("PostgreSQL", marks=needs_postgres),
+    ]
+)
+def shop(request, tmp_path, monkeypatch):
     database = None
+    if request.param == "DynamoDB Local":
+        use_real_table(request, monkeypatch)
     if request.param == "SQLite":
         database = Sqlite(str(tmp_path / "db"))
     if request.param == "PostgreSQL":

@@ -36,12 +36,11 @@ from bench.postgres_server import postgres_server
 from routed import Dispatcher, EventRegistry, Queue
 from routed.offline import ACCOUNT, REGION, offline_environment
 from routed.outbox import DynamoOutbox, SqlOutbox, Transaction
-from routed.outbox.dynamo.items import INDEX, INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY
 from routed.registry.outbox import SWEEP
 from routed.runtime.aws.client import Aws
 from routed.runtime.aws.sqs import SqsRecord
 from routed.runtime.aws.wiring import Wiring
-from tests.support.dynamodb_local import running_dynamodb_local
+from tests.support.dynamodb_local import create_outbox_table, create_table, running_dynamodb_local
 from tests.support.pgbouncer import running_pgbouncer
 
 STORES = ("dynamodb", "postgresql", "pgbouncer")
@@ -221,24 +220,6 @@ class SweepsAws(LocalAws):
         return self._began_at + SWEEP_LEAD_SECONDS + (time.time() - self._began_at) * SWEEP_CLOCK_RATE
 
 
-def create_table(dynamodb, name, *keys, **options):
-    names = [
-        *keys,
-        *(key["AttributeName"] for i in options.get("GlobalSecondaryIndexes", ()) for key in i["KeySchema"]),
-    ]
-    dynamodb.create_table(
-        TableName=name,
-        KeySchema=_key_schema(*keys),
-        AttributeDefinitions=[{"AttributeName": name, "AttributeType": "S"} for name in names],
-        BillingMode="PAY_PER_REQUEST",
-        **options,
-    )
-
-
-def _key_schema(*keys):
-    return [{"AttributeName": key, "KeyType": kind} for key, kind in zip(keys, ("HASH", "RANGE"), strict=False)]
-
-
 class DynamoBank:
     """Like `SqlBank`, it has a table of balances, and one that counts how often each step of each transfer ran."""
 
@@ -246,12 +227,7 @@ class DynamoBank:
 
     def __init__(self, dynamodb):
         self._dynamodb = dynamodb
-        index = {
-            "IndexName": INDEX,
-            "KeySchema": _key_schema(SHARD, INDEX_KEY),
-            "Projection": {"ProjectionType": "ALL"},
-        }
-        create_table(dynamodb, self.outbox_table, PARTITION_KEY, SORT_KEY, GlobalSecondaryIndexes=[index])
+        create_outbox_table(dynamodb, self.outbox_table)
         for table in ("balances", "runs"):
             create_table(dynamodb, table, "id")
 

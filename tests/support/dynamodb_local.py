@@ -15,6 +15,7 @@ import boto3
 import pytest
 
 from routed.offline import REGION, bare_environment
+from routed.outbox.dynamo.items import INDEX, INDEX_KEY, PARTITION_KEY, SHARD, SORT_KEY
 
 JAVA = shutil.which("java")
 HOME = Path(sys.prefix, "dynamodb-local")
@@ -103,3 +104,26 @@ def running_dynamodb_local():
             yield server
         finally:
             server.kill()
+
+
+def create_table(dynamodb, name, *keys, **options):
+    names = [
+        *keys,
+        *(key["AttributeName"] for i in options.get("GlobalSecondaryIndexes", ()) for key in i["KeySchema"]),
+    ]
+    dynamodb.create_table(
+        TableName=name,
+        KeySchema=_key_schema(*keys),
+        AttributeDefinitions=[{"AttributeName": name, "AttributeType": "S"} for name in names],
+        BillingMode="PAY_PER_REQUEST",
+        **options,
+    )
+
+
+def _key_schema(*keys):
+    return [{"AttributeName": key, "KeyType": kind} for key, kind in zip(keys, ("HASH", "RANGE"), strict=False)]
+
+
+def create_outbox_table(dynamodb, name):
+    index = {"IndexName": INDEX, "KeySchema": _key_schema(SHARD, INDEX_KEY), "Projection": {"ProjectionType": "ALL"}}
+    create_table(dynamodb, name, PARTITION_KEY, SORT_KEY, GlobalSecondaryIndexes=[index])
