@@ -166,7 +166,7 @@ def measure_stuck_group(store: str, connection: Connection | None) -> None:
     for count in (100, 50_000 if connection else 3000):
         fill(connection, count, -3600, group="stuck")
         is_done = False
-        while not is_done:  # The first sweeps mark the rows, which are timers.
+        while not is_done:  # The rows are timers, which the first sweeps move to their group.
             is_done = sweep_once(function)[1]["is_done"]
         ask_server("Count")
         seconds = in_turn({"stuck": lambda: sweep_once(function)[0]}, 9)["stuck"]

@@ -234,3 +234,17 @@ def test_items_of_version_1_keep_their_keys():
         "envelope": VERSION_1.envelope,
     }
     assert row_in(items[2]) == in_group
+
+
+def test_a_message_behind_one_that_is_too_large_is_not_committed_first():
+    registry, out = with_outbox(Queue("out"))
+    sizes = [500_000]
+
+    @registry.on(Queue("q", fifo=True), "K")
+    def announce(item: Item):
+        out.send(Item(id=item.id, do="x" * sizes.pop() if sizes else "ok"))
+
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", Item(id="1"), Item(id="2"), group="g")
+    harness.advance(10 * MINUTE)
+    assert ids(harness) == ["1", "2"]

@@ -15,7 +15,7 @@ from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 from routed import Delivery, EventRegistry, Invoke, PublishError, Queue, Reject, Topic
 from routed.dead_letters.correcting import corrected
 from routed.dead_letters.reading import from_record
-from routed.outbox import CommitError, DynamoOutbox, Transaction
+from routed.outbox import CommitError, ConditionFailed, DynamoOutbox, Transaction
 from routed.runtime.aws.client import Aws
 from routed.runtime.aws.idempotency import TableClaim
 from routed.runtime.aws.sqs import SqsRecord
@@ -355,3 +355,41 @@ def test_a_corrected_body_gets_another_stable_id(is_in_an_envelope):
     read = QueueRouter(QUEUE, []).read
     assert (read(letter.original).stable_id, letter.attributes) == ("given", {})
     assert read(corrected(letter, "[]").original).stable_id != "given"
+
+
+def test_a_redrive_does_not_repeat_what_another_producers_message_has_committed():
+    registry, _ = test_dynamo.with_outbox()
+    refused = ["2"]
+
+    @registry.on(QUEUE, "K", idempotent=True)
+    def charge(item: Item, transaction: Transaction):
+        transaction.put("charges", Item={"id": item.id})
+        if item.id in refused:
+            raise Reject("not yet")
+
+    harness = Harness(registry, allow_failures=True)
+    harness.send("q", [Item(id="1"), Item(id="2"), Item(id="3")])
+    harness.redrive("q")
+    refused.clear()
+    harness.redrive("q")
+    assert [action.keywords["Item"]["id"] for action in harness.committed] == ["1", "2", "3"]
+
+
+def test_middleware_can_answer_a_false_condition():
+    registry, _ = test_dynamo.with_outbox()
+
+    @registry.use
+    def refuse_overdrafts(delivery, call_next):
+        try:
+            return call_next()
+        except ConditionFailed:
+            raise Reject("the account cannot cover it") from None
+
+    @registry.on(QUEUE, "K", idempotent=True)
+    def charge(item: Item, transaction: Transaction):
+        transaction.check("accounts", Key={"id": item.id}, ConditionExpression="attribute_exists(id)")
+
+    harness = Harness(registry, allow_failures=True)
+    with harness.conditions_fail():
+        harness.send("q", Item(id="1"))
+    assert "cannot cover it" in harness.dead_letters("q")[0].reason

@@ -48,8 +48,11 @@ def for_a_tenant(factory, before_send=lambda connection: None, **options):
     @registry.on(QUEUE, "K")
     def handle(item: Item, connection: Connection):
         before_send(connection)
-        out.send(item)
-        out.send(Item(id="timer"), delay=600)
+        if item.do == "cancel":
+            out.cancel(item.id)
+        else:
+            out.send(item)
+            out.send(Item(id="timer"), delay=600)
 
     return Harness(registry, allow_failures=True)
 
@@ -81,7 +84,8 @@ def test_a_tenants_search_path_does_not_move_the_rows(database, set_by, tenant_h
 
 
 @each_dialect
-def test_a_row_for_a_tenants_own_database_fails_its_message(database, request, tmp_path):
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_change_in_a_tenants_own_database_fails_its_message(database, cancels, request, tmp_path):
     is_sqlite = type(database) is Sqlite
     other = type(database)(str(tmp_path / "acme") if is_sqlite else new_database(request.getfixturevalue("postgres")))
     for statement in SqlOutbox(Connection).ddl():
@@ -91,7 +95,7 @@ def test_a_row_for_a_tenants_own_database_fails_its_message(database, request, t
         yield from (other if tenant.get() else database).committing()
 
     harness = for_a_tenant(factory)
-    harness.send("q", Item(id="1"))
+    harness.send("q", Item(id="1", do="cancel" if cancels else "ok"))
     assert "another database than the one that the sweep reads" in harness.failures[0].reason
     assert waiting(other) == 0
 

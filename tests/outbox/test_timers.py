@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from routed import Event, EventRegistry, Invoke, PublishError, Queue, Stream, Topic
 from routed.outbox import DynamoOutbox, SqlOutbox, Transaction
-from routed.outbox.rows import Row, mark_of, message_in, row_of
+from routed.outbox.rows import Row, message_in, position_of, row_of
 from routed.outbox.sql.database import Database
 from routed.registry.outbox import OUTBOX_FIELD, SWEEP
 from routed.registry.publisher import SendOptions
@@ -211,7 +211,7 @@ def test_a_stuck_group_costs_a_sweep_one_try_and_no_write_however_long_it_is(sho
         for _ in range(times):
             shop.do(lambda: shop.out.send_many([Item(id="behind")] * 90, group="stuck"))
 
-    with refusing("poison"):
+    with refusing("poison"), patch("routed.outbox.sweep.position_of", return_value=1):
         shop.send("poison", group="stuck")
         add_rows(1)
         with_few = steps_of_a_sweep()
@@ -223,6 +223,25 @@ def test_a_stuck_group_costs_a_sweep_one_try_and_no_write_however_long_it_is(sho
         assert shop.sent() == ["timer"]
     shop.harness.advance(MINUTE)
     assert len(shop.sent()) == 2 + 21 * 90
+
+
+def test_stuck_groups_that_use_up_a_sweeps_time_do_not_hold_back_another_for_ever(shop):
+    shop, real = shop(FIFO), FakeAws.call
+    groups = sorted(map(str, range(13)), key=position_of)
+    with shop.harness.publishing_fails():
+        for group in groups[:-1]:
+            shop.do(lambda group=group: shop.out.send_many([Item(id="slow")] * 50, group=group))
+        shop.send("healthy", group=groups[-1])
+
+    def call(self, service, operation, params, region, seconds):
+        if service != "dynamodb" and "slow" in str(params):
+            self.pause(5)
+            raise ClientError({"Error": {"Code": "InvalidParameterValue"}}, operation)
+        return real(self, service, operation, params, region, seconds)
+
+    with patch.object(FakeAws, "call", call):
+        shop.harness.advance(15 * MINUTE)
+    assert shop.sent() == ["healthy"]
 
 
 def test_the_waiting_rows_of_many_groups_leave_in_one_sweep(shop):
@@ -461,7 +480,7 @@ def test_rows_of_version_1_keep_their_form():
     message = Outgoing("0123", Queue("out"), "K", '{"id":"é"}', attributes, "g", 0)
     row = row_of(message, SendOptions(delay=5, name="name"), 1_800_000_000)
     assert row._replace(serial=0) == VERSION_1._replace(name='name\x1f"K"')
-    assert mark_of("g") == 51634563129509
+    assert position_of("g") == 51634563129509
     assert message_in(VERSION_1, Queue("out")) == message
     assert message_in(VERSION_1._replace(version=2), Queue("out")) is None
 

@@ -65,6 +65,28 @@ def test_killed_workers_announce_every_committed_change_and_no_other(nats, datab
     assert worker.end() == 0
 
 
+def test_a_published_message_keeps_its_stable_id_when_it_is_redriven(nats):
+    code = """
+import os
+from routed import Delivery
+out = r.publishes(Queue("out"), "Job", dict)
+r.register("Job", lambda job: out.send(job), dict, source=Queue("q"))
+@r.on(Queue("out"), "Job")
+def receive(job: dict, delivery: Delivery):
+    with open(os.environ["JOURNAL"], "a") as journal:
+        journal.write(f"out {delivery.stable_id}\\n")
+    raise Reject("told to")
+"""
+    function_folder(nats.root / "f", code)
+    nats.start(entry="f").ready()
+    nats.send("q", {"id": "1"})
+    eventually(lambda: nats.reasons("out"))
+    nats.redrive("out")
+    eventually(lambda: len(nats.finished("out")) == 2)
+    first, second = nats.finished("out")
+    assert (first, len(first)) == (second, 32)
+
+
 def test_a_dynamodb_outbox_is_refused(nats):
     code = 'from routed.outbox import *\nr.outbox(DynamoOutbox())\nr.register("K", handle, source=Queue("q"))'
     function_folder(nats.root / "f", code)

@@ -23,6 +23,7 @@ def corrected(letter: DeadLetter, body: str) -> DeadLetter:
         raise rejection("this dead letter holds no message that could be sent again")
     if not isinstance(original, Record):
         return replace(letter, body=body, original=parse(body))
+    letter = replace(letter, original_id=None)  # Its copy must not keep that as its stable id.
     if isinstance(original, ShardRecord) or (notification := sns_envelope(original.body)) is None:
         return replace(letter, body=body, original=original.with_body(body))
     # With the old id, an idempotent route would skip each index of an array that it had handled in the old body.

@@ -111,7 +111,8 @@ def to_queue(call: CallAws, arn: str) -> Redriver:
 
     def copy(letter: DeadLetter) -> sqs.Entry:
         added_by_eventbridge = _EVENTBRIDGE_ATTRIBUTES if "RULE_ARN" in letter.attributes else ()
-        return sqs.copy_of(letter.original, fifo, (*DEAD_LETTER_ATTRIBUTES, *added_by_eventbridge), letter.flow)
+        without = (*DEAD_LETTER_ATTRIBUTES, *added_by_eventbridge)
+        return sqs.copy_of(letter.original, fifo, without, letter.flow, letter.original_id or letter.original.id)
 
     def attempt(letters: list[DeadLetter]) -> list[RedriveFailure | None]:
         if not all(letter.original for letter in letters):  # Some are unreadable, so send the others one by one.

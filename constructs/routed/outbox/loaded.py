@@ -14,6 +14,7 @@ from routed.registry.delivery import Deferred
 from routed.registry.publisher import SendOptions
 from routed.registry.source import Source
 from routed.runtime.invocation import Instance, Invocation, Lane
+from routed.runtime.ledger import Ledger
 from routed.runtime.parcel import NotSent, Parcel, current_parcel
 from routed.runtime.provider import Claim, Outgoing
 from routed.runtime.route.services import MessageScope, Service
@@ -51,7 +52,7 @@ class LoadedOutbox:
     def deliver(self, invocation: Invocation, parcels: Sequence[Parcel]) -> dict[Parcel, NotSent]:
         assert invocation.provider is not None
         store = self._open_store(invocation)
-        errors = _commit(store, [parcel for parcel in parcels if parcel.changes])
+        errors = _commit(store, [parcel for parcel in parcels if parcel.changes], invocation.ledger)
         rows = [row for parcel in parcels for row in parcel.written]
         changes = (change.value for parcel in parcels if parcel not in errors for change in parcel.changes)
         rows += [change for change in changes if isinstance(change, Row)]
@@ -93,7 +94,7 @@ class LoadedOutbox:
         return None
 
 
-def _commit(store: Store, parcels: list[Parcel]) -> dict[Parcel, NotSent]:
+def _commit(store: Store, parcels: list[Parcel], ledger: Ledger) -> dict[Parcel, NotSent]:
     """Write the changes of the handlers that had no transaction, in as few transactions as the store allows."""
     if not parcels:
         return {}
@@ -102,11 +103,21 @@ def _commit(store: Store, parcels: list[Parcel]) -> dict[Parcel, NotSent]:
         store.commit([change.value for change in changes])
     except Exception as error:
         if isinstance(error, TooLarge) and len(parcels) > 1:
-            half = len(parcels) // 2
-            return _commit(store, parcels[:half]) | _commit(store, parcels[half:])
+            return _commit_in_halves(store, parcels, ledger)
         text = f"what the handler published could not be written to the outbox: {reason_of(error)}."
         return dict.fromkeys(parcels, NotSent(text, is_shared=len(parcels) > 1))
     return {}
+
+
+def _commit_in_halves(store: Store, parcels: list[Parcel], ledger: Ledger) -> dict[Parcel, NotSent]:
+    """A parcel is not committed if an earlier one of its record's group could not be."""
+    half = len(parcels) // 2
+    errors = _commit(store, parcels[:half], ledger)
+    failed_groups = {ledger.group_of(entry) for parcel in errors for entry in parcel.entries}
+    for parcel in parcels[half:]:
+        if not failed_groups.isdisjoint(map(ledger.group_of, parcel.entries)):
+            errors[parcel] = NotSent("what was published before it could not be committed.", is_shared=True)
+    return errors | _commit(store, [parcel for parcel in parcels[half:] if parcel not in errors], ledger)
 
 
 class _Joining:
@@ -125,22 +136,23 @@ class _Joining:
         assert parcel is not None
         if not store.is_prepared:
             yield from off_the_loop(store.prepare)
-        if any(_must_leave_first(earlier, own) for earlier in own.lane.parcels):
+        if any(_must_be_sent_first(earlier, own) for earlier in own.lane.parcels):
             yield from off_the_loop(send_parcels, own.lane)
             if not any(entry.is_undecided for entry in parcel.entries):
                 raise Deferred("what was published before it could not be committed")
         instance = yield from self._service.supply(own)
         parcel.transaction, parcel.is_in_transaction = store.join(instance.value, own.on_loop), True
-        own.finalizers.append(partial(self._leave, parcel, claim))
+        own.finalizers.append(partial(self._finish, parcel, claim))
         if claim is not None:
             yield from off_the_loop(parcel.transaction.look_up, claim)
         return instance
 
-    def _leave(self, parcel: Parcel, claim: Claim | None, error: BaseException | None) -> Steps[None]:
+    def _finish(self, parcel: Parcel, claim: Claim | None, error: BaseException | None) -> Steps[None]:
         assert parcel.transaction is not None
         parcel.is_in_transaction = False
-        # Only another run can make up for a message with when="success" that is not sent. So its key must wait for it.
-        if claim is not None and (claim.is_handled or parcel.messages):
+        was_skipped = claim is not None and claim.is_handled
+        # If a message with when="success" is refused, the handler must run again. So its key must not commit here.
+        if was_skipped or parcel.messages:
             claim = None
         try:
             if error is None:
@@ -149,7 +161,7 @@ class _Joining:
             parcel.transaction.leave()
 
 
-def _must_leave_first(earlier: Parcel, own: MessageScope) -> bool:
+def _must_be_sent_first(earlier: Parcel, own: MessageScope) -> bool:
     """Return whether an earlier handler's parcel must be sent before this handler's transaction begins."""
     if earlier.changes:  # Its timer must be in the outbox before this one can cancel it, or send a row after it.
         return True

@@ -17,7 +17,7 @@ SECOND = 1_000_000
 """Rows count time in whole microseconds since 1970."""
 MAX_NAME_LENGTH = 200
 FIRST_TIME = 10**14
-"""A row's `try_at` is a time from this one on. A smaller number is a group's mark, as `mark_of` explains."""
+"""A row's `try_at` is a time from this one on. A smaller number is a group's position: see `position_of`."""
 _NAME_SEPARATOR = "\x1f"
 _LATEST_SECONDS = 253_402_300_799  # The end of the year 9999.
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
     ordered_group: str | None
     due_at: int
     serial: int
-    """Rows are in the order of `due_at`, and then of this number."""
+    """Rows are in the order of `due_at`, and then of this number. SQL may raise both, to keep a group's order."""
     version: int
     envelope: str
     """JSON with all else that a send needs: the key, the group, the attributes, and whether the body is text."""
@@ -91,7 +91,7 @@ def cancellation_of(destination: Source, key: str | None, name: str) -> Cancella
     return Cancellation(address_of(destination), _checked_name(destination, key, name))
 
 
-def mark_of(group: str) -> int:
+def position_of(group: str) -> int:
     """Return the `try_at` of a group's rows once they are due.
 
     They then stand together in the index. So a sweep can step from group to group, and pass a stuck one at no cost.

@@ -62,10 +62,13 @@ class Store(Protocol):
         """
 
     def sweep(self, destination: str, now: int, send: SendRows) -> Iterator[None]:
-        """Send and delete a destination's due rows that have no group, and mark the others. Yield after each page."""
+        """Send and delete a destination's due rows that have no group. Yield after each page.
 
-    def waiting_groups(self, destination: str, now: int) -> Iterator[list[str]]:
-        """Yield pages of the groups that have marked rows. The cost does not depend on how many rows a group has."""
+        A due row that has a group is moved to that group's position.
+        """
+
+    def waiting_groups(self, destination: str, now: int, positions: range) -> Iterator[list[str]]:
+        """Yield pages of the groups that have rows at these positions. A group's length does not change the cost."""
 
     def send_groups(self, destination: str, groups: list[str], count: int, now: int, send: SendRows) -> list[str]:
         """Send and delete up to `count` due rows of each group. Return the groups that may have more to send."""

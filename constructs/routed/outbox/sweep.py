@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from routed.outbox.failures import log_failure
 from routed.outbox.relay import Relay
-from routed.outbox.rows import SECOND, microseconds
+from routed.outbox.rows import FIRST_TIME, SECOND, microseconds, position_of
 from routed.outbox.store import SendRows, Store
 from routed.runtime.invocation import Invocation
 from routed.runtime.logs import log
@@ -50,8 +51,12 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
 def _pages(store: Store, destination: str, now: int, send: SendRows) -> Iterator[None]:
     """Sweep one destination, and yield after each page. A group that is stuck gets one try, with a few of its rows."""
     yield from store.sweep(destination, now, send)
-    tried: set[str] = set()
-    for page in store.waiting_groups(destination, now):
+    # Each sweep starts at another position, so that many stuck groups cannot always use up the time before one.
+    start, tried = position_of(str(now)), set[str]()
+    halves = (
+        store.waiting_groups(destination, now, positions) for positions in (range(start, FIRST_TIME), range(start))
+    )
+    for page in chain.from_iterable(halves):
         groups, count = sorted(set(page) - tried), _FIRST_ROWS_OF_A_GROUP
         tried.update(groups)
         while groups and (groups := store.send_groups(destination, groups, count, now, send)):

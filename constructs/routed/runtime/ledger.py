@@ -13,8 +13,8 @@ published messages must be sent, or the `wrap` decorators must return.
 
 A *claim* holds an idempotency key while its handler runs. If the handler raises or a gate fails, the claim is released.
 It is completed when its handler has returned, the record has no gate left, and the earlier records of its group are
-final. Any sooner, and a redelivery would skip work that was undone, or run an earlier record last. The one
-exception is a key that the outbox commits in the handler's own transaction. That stays, whatever happens afterwards.
+final. If it were completed sooner, a redelivery could skip work that was undone, or skip this record and repeat an
+earlier one. The one exception is a key that the outbox commits in the handler's own transaction. That always stays.
 
 One thread runs all the records of a group, so there is no lock. The watchdog and the worker call in from other threads,
 but only after they have stopped records from starting. They can cause a repeat, but never make a record DONE too soon.

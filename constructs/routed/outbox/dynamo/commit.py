@@ -1,11 +1,12 @@
 """Commits a handler's actions and its changes to the outbox in one `TransactWriteItems`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from routed.outbox.dynamo.items import INDEX_KEY, IndexKey, Item, hash_of, item_of, key_of_timer, row_in
 from routed.outbox.dynamo.table import Table, cancellation_codes
 from routed.outbox.dynamo.transaction import Action, CommitError, ConditionFailed, in_call_form
-from routed.outbox.rows import SECOND, Cancellation, Change, Row, envelope_start, name_alone
+from routed.outbox.rows import SECOND, Change, Row, envelope_start, name_alone
 from routed.outbox.store import TooLarge
 from routed.runtime.aws.idempotency import TableClaim, held_by_another
 from routed.runtime.errors import error_code
@@ -24,28 +25,25 @@ def commit(
     latest = list({_target_of(change): change for change in changes}.values())
     _check_limits(len(actions) + (claim is not None), latest)
     try:
-        latest += _cancellations_by_name_alone(table, latest)
+        named = [change for change in latest if change.name]
+        latest = [change for change in latest if not change.name] + table.for_each(partial(_as_stored, table), named)
         in_call = [*map(in_call_form, actions), *(_as_action(table, change, now) for change in latest)]
         table.transact_until_accepted([*in_call, claim.completing_action()] if claim else in_call)
     except Exception as error:
-        has_lost_claim = claim is not None and cancellation_codes(error)[-1:] == ["ConditionalCheckFailed"]
+        has_lost_claim = cancellation_codes(error)[len(actions) + len(latest) :] == ["ConditionalCheckFailed"]
         failure = held_by_another() if has_lost_claim else _explain(error, actions)
     else:
         return
     raise failure  # Outside the `except`, so that it is not linked to an error that may quote an item.
 
 
-def _cancellations_by_name_alone(table: Table, changes: list[Change]) -> list[Cancellation]:
-    """Return what removes the timers that these changes replace, if those were stored without a key in their name."""
-
-    def find(change: Change) -> Cancellation | None:
-        name = str(change.name)
-        items = table.in_partition(key_of_timer(hash_of(change.destination), name_alone(name)), 1)
-        if items and row_in(items[0]).envelope.startswith(envelope_start(name)):
-            return Cancellation(change.destination, name_alone(name))
-        return None
-
-    return [found for found in table.for_each(find, [change for change in changes if change.name]) if found]
+def _as_stored(table: Table, change: Change) -> Change:
+    """If the timer that a change is about was stored with its name alone, return the change with that name."""
+    name = str(change.name)
+    items = table.in_partition(key_of_timer(hash_of(change.destination), name_alone(name)), 1)
+    if items and row_in(items[0]).envelope.startswith(envelope_start(name)):
+        return change._replace(name=name_alone(name))
+    return change
 
 
 def _target_of(change: Change) -> object:

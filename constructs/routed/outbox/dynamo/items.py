@@ -7,14 +7,14 @@ A row's key says how it is looked up:
 - Any other row has a partition of its own.
 
 The sweep finds rows through an index. That is spread over some shards, and is in the order of destination and then of
-the time at which a row is to be tried. The due rows of a group have the group's mark in front of that time.
+the time at which a row is to be tried. The due rows of a group have the group's position in front of that time.
 """
 
 import json
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from routed.outbox.rows import FIRST_TIME, Row, mark_of
+from routed.outbox.rows import FIRST_TIME, Row, position_of
 
 PARTITION_KEY, SORT_KEY = "pk", "sk"
 INDEX, SHARD, INDEX_KEY = "due", "shard", "turn"
@@ -38,7 +38,7 @@ class IndexKey(NamedTuple):
     @classmethod
     def in_group(cls, row: Row, try_at: int) -> "IndexKey":
         """Return the key of a row that is due, and is in its group's partition."""
-        return cls(hash_of(row.destination), mark_of(str(row.ordered_group)), try_at)
+        return cls(hash_of(row.destination), position_of(str(row.ordered_group)), try_at)
 
     @property
     def is_in_group(self) -> bool:

@@ -48,8 +48,8 @@ class DynamoStore:
         self._provider = cast(AwsProvider, invocation.provider)
         self._leased_until: dict[str, int] = {}
         """Until when each row that it has written is left to this invocation."""
-        self._marked_groups: dict[str, set[str]] = defaultdict(set)
-        """By destination: the groups whose timers this sweep has marked. The index may not show that yet."""
+        self._moved_groups: dict[str, set[str]] = defaultdict(set)
+        """By destination: the groups whose timers this sweep has moved. The index may not show that yet."""
 
     def prepare(self) -> None:
         """The construct has created the table."""
@@ -83,16 +83,17 @@ class DynamoStore:
         while readers:
             claimed = self._table.for_each(self._claim_next_page, readers)
             rows = [row for page in claimed for row in page or ()]
-            self._marked_groups[destination] |= {row.ordered_group for row in rows if row.ordered_group is not None}
+            self._moved_groups[destination] |= {row.ordered_group for row in rows if row.ordered_group is not None}
             self._send([row for row in rows if row.ordered_group is None], send)
             readers = [reader for reader, page in zip(readers, claimed, strict=True) if page is not None]
             yield
 
-    def waiting_groups(self, destination: str, now: int) -> Iterator[list[str]]:
+    def waiting_groups(self, destination: str, now: int, positions: range) -> Iterator[list[str]]:
         """A group whose first row is still left to its own invocation is not waiting."""
-        yield from in_chunks(sorted(self._marked_groups[destination]), ROWS_PER_TRANSACTION)
-        first, last = IndexKey(hash_of(destination), 0), IndexKey(hash_of(destination), FIRST_TIME)
-        for shard in self._shards(first, last):
+        yield from in_chunks(sorted(self._moved_groups.pop(destination, ())), ROWS_PER_TRANSACTION)
+        first, last = IndexKey(hash_of(destination), positions.start), IndexKey(hash_of(destination), positions.stop)
+        shards = self._shards(first._replace(try_at=0), last)
+        for shard in sorted(shards, key=lambda shard: hash_of(f"{shard} {now}")):  # No shard is always the last.
             after = first
             while items := next(self._table.in_index(shard, after, last, ROWS_PER_TRANSACTION), None):
                 yield [str(row_in(item).ordered_group) for item in items if IndexKey.of(item).time <= now]
@@ -143,7 +144,7 @@ class DynamoStore:
 
     @cached_property
     def _first_keys(self) -> list[tuple[str, IndexKey]]:
-        """For each destination in each shard: the first index key with a group's mark, and the first with a time."""
+        """For each destination in each shard: the first index key of a group, and the first with a time."""
         found = self._table.for_each(lambda shard: list(self._first_keys_in(shard)), SHARDS)
         return [(shard, index_key) for shard, keys in zip(SHARDS, found, strict=True) for index_key in keys]
 

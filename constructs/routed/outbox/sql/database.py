@@ -9,7 +9,7 @@ from inspect import isawaitable
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from routed.outbox.rows import Change, Row, envelope_start, mark_of, name_alone
+from routed.outbox.rows import Change, Row, envelope_start, name_alone, position_of
 from routed.outbox.sql.drivers import driver_for
 from routed.outbox.sql.statements import STILL_OPEN, Statements
 from routed.outbox.store import OutboxError
@@ -99,7 +99,7 @@ class Database:
         return self.execute(sql, ids=json.dumps(listed), **parameters) if listed else []
 
     def write(self, changes: Sequence[Change], now: int) -> None:
-        steps = (step for change in changes for step in self._steps_of(change, now))
+        steps = (step for change in changes for step in self._statements_for(change, now))
         for sql, alike in groupby(steps, key=lambda step: step[0]):
             parameters = [values | self._in_every_statement for _, values in alike]
             if len(parameters) == 1:
@@ -107,7 +107,7 @@ class Database:
             else:
                 self._call(self._driver.execute_many, sql, parameters)
 
-    def _steps_of(self, change: Change, now: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _statements_for(self, change: Change, now: int) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield each statement that makes a change, with its parameters."""
         values = change._asdict()
         if name := change.name:
@@ -117,9 +117,11 @@ class Database:
             )
         if isinstance(change, Row):
             if change.ordered_group is not None and change.due_at <= now:
-                yield self.statements.append_to_group, values | {"try_at": mark_of(change.ordered_group)}
+                yield self.statements.append_to_group, values | {"try_at": position_of(change.ordered_group)}
             else:
                 yield self.statements.insert, values | {"try_at": change.due_at}
+        else:
+            yield self.statements.fail_in_another_database, {}
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -60,7 +60,7 @@ class SqlOutbox(Outbox):
             yield f"the factory of {name} depends on the message, but the sweep must connect without one."
 
     def load(self, service: Any, wiring: Any) -> LoadedOutbox:
-        table = SqlTable(self.table, wiring.stack or "", service, self.create, keys_of=wiring.table or "")
+        table = SqlTable(self.table, wiring.stack or "", service, self.create, key_namespace=wiring.table or "")
         return LoadedOutbox(self.service, partial(SqlStore, table, HeldConnections()))
 
     def _table_problem(self) -> str | None:

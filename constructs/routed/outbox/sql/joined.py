@@ -100,7 +100,7 @@ class Joined:
 
     def _id_of(self, claim: Claim) -> str:
         """Deployed tables hold these ids, so their form must never change."""
-        return "key-" + sha256(f"{self._table.keys_of} {claim.key}".encode()).hexdigest()
+        return "key-" + sha256(f"{self._table.key_namespace} {claim.key}".encode()).hexdigest()
 
     def _receipt_for(self, row_id: str) -> Receipt | None:
         """Return None if the handler has rolled this row back."""

@@ -72,6 +72,7 @@ class Statements:
         self.insert = insert()
         self.append_to_group = insert(due_at=next_place, serial=next_place)
         """The row comes after all that were appended and are still there, whatever their writers' clocks said."""
+        self.fail_in_another_database = f"INSERT INTO {name} (id, stack) SELECT '', NULL WHERE {stack} IS NULL"
         self.cancel = (
             f"DELETE FROM {name} WHERE {_OF_DESTINATION} AND (name = :name OR (name = :name_alone "
             "AND substr(envelope, 1, length(CAST(:envelope_start AS text))) = :envelope_start))"
@@ -80,9 +81,9 @@ class Statements:
             f"SELECT id, ordered_group, {_SIZE} FROM {name} "
             f"WHERE {_OF_DESTINATION} AND try_at BETWEEN {FIRST_TIME} AND :now ORDER BY try_at, serial LIMIT :count"
         )
-        self.marked = (
+        self.waiting_groups = (
             f"SELECT try_at, ordered_group FROM {name} WHERE {_OF_DESTINATION} "
-            f"AND try_at > :after AND try_at < {FIRST_TIME} ORDER BY try_at LIMIT :count"
+            "AND try_at >= :first AND try_at < :stop ORDER BY try_at LIMIT :count"
         )
         self.first_of_group = (
             f"SELECT id, {_SIZE} FROM {name} WHERE {_OF_DESTINATION} AND ordered_group = :group "

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from routed.outbox.rows import SECOND, Change, Row, mark_of, microseconds
+from routed.outbox.rows import SECOND, Change, Row, microseconds, position_of
 from routed.outbox.sql.database import Database
 from routed.outbox.sql.joined import HeldConnections, Joined
 from routed.outbox.sql.table import SqlTable
@@ -79,16 +79,16 @@ class SqlStore:
                 return
             yield
 
-    def waiting_groups(self, destination: str, now: int) -> Iterator[list[str]]:
-        after = -1
+    def waiting_groups(self, destination: str, now: int, positions: range) -> Iterator[list[str]]:
+        first, stop = positions.start, positions.stop
         while True:
             with self._transaction() as database:
-                sql = database.statements.marked
-                marked = database.execute(sql, destination=destination, after=after, count=_PAGE_OF_GROUPS)
-            yield [group for _, group in marked]
-            if len(marked) < _PAGE_OF_GROUPS:
+                sql = database.statements.waiting_groups
+                found = database.execute(sql, destination=destination, first=first, stop=stop, count=_PAGE_OF_GROUPS)
+            yield [group for _, group in found]
+            if len(found) < _PAGE_OF_GROUPS:
                 return
-            after = marked[-1][0]
+            first = found[-1][0] + 1
 
     def send_groups(self, destination: str, groups: list[str], count: int, now: int, send: SendRows) -> list[str]:
         with self._transaction() as database:
@@ -144,13 +144,13 @@ def _check_receipts(database: Database, receipts: Sequence[Receipt]) -> Iterator
 
 
 def _sweep_page(database: Database, page: list[_Candidate], now: int, send: SendRows) -> bool:
-    """Send the rows that have no group, and mark the others. Return whether any row could be locked."""
+    """Send the rows that have no group, and move the others. Return whether any row could be locked."""
     sent = _send_runs(database, [[candidate.id] for candidate in page if candidate.ordered_group is None], send)
     left = [candidate for candidate in page if candidate.id not in sent]
     moved = []
     for group, members in grouped(left, lambda candidate: candidate.ordered_group).items():
         # A row that could not be sent goes behind those that have not been tried yet.
-        try_at = now + SECOND if group is None else mark_of(group)
+        try_at = now + SECOND if group is None else position_of(group)
         moved += database.execute_for_ids(database.statements.set_try_at, (each.id for each in members), try_at=try_at)
     return bool(sent or moved)
 
@@ -175,7 +175,9 @@ def _first_of_groups(database: Database, sql: str, counts: Mapping[_Group, int],
     runs: dict[_Group, list[str]] = {}
     bytes_left = 2 * PAGE_BYTES
     for (destination, group), count in sorted(counts.items()):
-        found = database.execute(sql, destination=destination, group=group, try_at=mark_of(group), now=now, count=count)
+        found = database.execute(
+            sql, destination=destination, group=group, try_at=position_of(group), now=now, count=count
+        )
         for row_id, size in found:
             run = runs.setdefault((destination, group), [])
             if bytes_left > 0:

@@ -15,11 +15,11 @@ _NOT_TEXT = 'the connection gives bytes for text, as it does on a SQL_ASCII data
 
 
 class SqlTable:
-    def __init__(self, table: str, stack: str, service: Service, may_create: bool, keys_of: str) -> None:
+    def __init__(self, table: str, stack: str, service: Service, may_create: bool, key_namespace: str) -> None:
         self._given = self._found = Location(table, stack, quoted(table))
         self._service = service
         self._may_create = may_create
-        self.keys_of = keys_of
+        self.key_namespace = key_namespace
         """What tells this function's idempotency keys from those of others."""
         self.is_prepared = False
         self._lock = threading.Lock()

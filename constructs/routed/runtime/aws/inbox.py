@@ -51,7 +51,7 @@ class SqsInbox(QueueInbox):
             groups = [group[1:] for group in deleted if len(group) > 1]
 
     def send_copies(self, flows: Mapping[Record, str | None]) -> list[Record]:
-        entries = [sqs.copy_of(record, self._fifo, flow=flow) for record, flow in flows.items()]
+        entries = [sqs.copy_of(record, self._fifo, flow=flow, stable_id=record.id) for record, flow in flows.items()]
         results = self._send("send_message_batch", self._arn, entries)
         return [record for record, result in zip(flows, results, strict=True) if "Code" not in result]
 

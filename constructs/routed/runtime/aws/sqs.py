@@ -7,7 +7,7 @@ from typing import Any, Self
 from routed.runtime.aws.wiring import CallAws, queue_url, region_of
 from routed.runtime.grouping import batches
 from routed.runtime.provider import TypedValue, id_from
-from routed.runtime.record import TRACEPARENT, Record, has_room_for_trace, traceparent_for, without_id
+from routed.runtime.record import ID_ATTRIBUTE, TRACEPARENT, Record, has_room_for_trace, traceparent_for, without_id
 
 MAX_ENTRIES, MAX_BYTES, MAX_ATTRIBUTES = 10, 1024 * 1024, 10
 Entry = dict[str, Any]
@@ -109,10 +109,13 @@ def entry_size(entry: Mapping[str, Any], body_field: str = "MessageBody") -> int
     return sum(len(part.encode(errors="replace") if isinstance(part, str) else part) for part in parts)
 
 
-def copy_of(record: Record, fifo: bool, without: Iterable[str] = (), flow: str | None = None) -> Entry:
+def copy_of(
+    record: Record, fifo: bool, without: Iterable[str] = (), flow: str | None = None, stable_id: str | None = None
+) -> Entry:
     """Return the entry that sends an SQS record again. On a FIFO queue, sending it twice makes one message.
 
-    A copy has a new id, and so would start a new flow. With `flow`, it stays in that one if there is room to say so.
+    A copy has a new id, so it would count as another message, in a new flow. `stable_id` and `flow` prevent that,
+    if the record does not carry its own and there is room for them.
     """
     attributes = {
         name: attribute_entry(fields.get("dataType", "String"), attribute_value(fields))
@@ -120,6 +123,8 @@ def copy_of(record: Record, fifo: bool, without: Iterable[str] = (), flow: str |
         if name not in without
     }
     entry: Entry = {"MessageBody": record.body, "MessageAttributes": attributes}
+    if stable_id and has_room_for_trace(len({*attributes, ID_ATTRIBUTE}), entry_size(entry)):
+        attributes.setdefault(ID_ATTRIBUTE, attribute_entry("String", stable_id))
     if flow and not record.carries(flow) and has_room_for_trace(len({*attributes, TRACEPARENT}), entry_size(entry)):
         attributes[TRACEPARENT] = attribute_entry("String", traceparent_for(flow))
     if fifo:

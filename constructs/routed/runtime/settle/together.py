@@ -210,7 +210,7 @@ class _BatchRun:
             message = Message.for_batch([item for _, item in neighbours])
             yield route, message
             batch: Batch[Any] = message.payload
-            self._hold_sends_behind_failure(batch, [entry] * len(batch))
+            self._discard_sends_behind_failure(batch, [entry] * len(batch))
             if batch.first_error is not None:
                 raise batch.first_error
             if batch.unmarked():  # A smaller batch cannot help, because a record is never split.
@@ -251,7 +251,7 @@ class _BatchRun:
             self._errors.setdefault(owners[index], _Error(item_error, items[index]))
         unmarked = batch.unmarked()
         self._share_error([owners[index] for index in unmarked], _NOT_HANDLED)
-        self._hold_sends_behind_failure(batch, owners)
+        self._discard_sends_behind_failure(batch, owners)
         if unmarked and batch.failures and not batch.has_done_marks:
             log.warning(
                 "%s failed an item and marked none as done, so the other %d will be delivered again. "
@@ -261,10 +261,10 @@ class _BatchRun:
             )
         return None, False
 
-    def _hold_sends_behind_failure(self, batch: Batch[Any], owners: list[Entry]) -> None:
+    def _discard_sends_behind_failure(self, batch: Batch[Any], owners: list[Entry]) -> None:
         """Where order matters, what an item behind a failed one has published must not leave first.
 
-        Its record then has to run again, even if the failed one is dead-lettered at once.
+        So that later item's record must run again, even if the failed one is dead-lettered at once.
         """
         lane, ledger = self._lane, self._ledger
         waiting = [*lane.parcels, *(parcel for scope in lane.shared_scopes for parcel in scope.parcels)]
