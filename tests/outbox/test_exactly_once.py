@@ -357,7 +357,8 @@ def test_a_corrected_body_gets_another_stable_id(is_in_an_envelope):
     assert read(corrected(letter, "[]").original).stable_id != "given"
 
 
-def test_a_redrive_does_not_repeat_what_another_producers_message_has_committed():
+@pytest.mark.parametrize("size", [1, 255_000, 1_040_000])
+def test_a_redrive_does_not_repeat_what_another_producers_message_has_committed(size):
     registry, _ = test_dynamo.with_outbox()
     refused = ["2"]
 
@@ -368,7 +369,7 @@ def test_a_redrive_does_not_repeat_what_another_producers_message_has_committed(
             raise Reject("not yet")
 
     harness = Harness(registry, allow_failures=True)
-    harness.send("q", [Item(id="1"), Item(id="2"), Item(id="3")])
+    harness.send("q", [Item(id="1", do="x" * size), Item(id="2"), Item(id="3")])
     harness.redrive("q")
     refused.clear()
     harness.redrive("q")

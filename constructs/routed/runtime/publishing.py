@@ -199,7 +199,7 @@ def _with_id_and_trace(
     """Add what there is room for, and the id first. A `traceparent` that the caller gave stays."""
     parts = [body, *attributes, *(part for typed in attributes.values() for part in typed)]
     size = sum(len(part.encode(errors="replace") if isinstance(part, str) else part) for part in parts)
-    if has_room_for_id(len(attributes) + 1, size, size + len(f"{ID_ATTRIBUTE}String{message_id}")):
+    if has_room_for_id(message_id, len(attributes), size):
         attributes[ID_ATTRIBUTE] = TypedValue("String", message_id)
     if TRACEPARENT not in attributes:
         for name, value in trace.items():

@@ -177,10 +177,11 @@ def has_room_for_trace(attribute_count: int, size: int) -> bool:
     return attribute_count < _MAX_ATTRIBUTES and not is_near_a_limit
 
 
-def has_room_for_id(attribute_count: int, size_before: int, size: int) -> bool:
-    """Return whether a message may gain its id, which `attribute_count` and `size` include.
+def has_room_for_id(stable_id: str, attribute_count: int, size: int) -> bool:
+    """Return whether a message with so many attributes and bytes may gain its id.
 
     The id must never be why a message is refused. But it may take the last attribute, since it prevents repeats.
     """
-    passes_a_limit = any(size_before <= limit < size for limit in _USUAL_SIZE_LIMITS)
-    return attribute_count <= _MAX_ATTRIBUTES and not passes_a_limit
+    size_with_id = size + len(f"{ID_ATTRIBUTE}String{stable_id}")
+    passes_a_limit = any(size <= limit < size_with_id for limit in _USUAL_SIZE_LIMITS)
+    return attribute_count < _MAX_ATTRIBUTES and not passes_a_limit

@@ -38,13 +38,13 @@ _statements = cache(Statements)
 
 
 class MissingTable(OutboxError):
-    """The table is not where it was found, or was never found."""
+    """A connection does not reach the table. It must be looked for again."""
 
 
 def missing(table: str) -> MissingTable:
     return MissingTable(
         f'the outbox\'s table "{table}" does not exist. Run the statements of SqlOutbox.ddl() in a migration, or pass '
-        "create=True."
+        "create=True. If you have, this connection may be to another database than the one that the sweep reads."
     )
 
 

@@ -7,7 +7,15 @@ from typing import Any, Self
 from routed.runtime.aws.wiring import CallAws, queue_url, region_of
 from routed.runtime.grouping import batches
 from routed.runtime.provider import TypedValue, id_from
-from routed.runtime.record import ID_ATTRIBUTE, TRACEPARENT, Record, has_room_for_trace, traceparent_for, without_id
+from routed.runtime.record import (
+    ID_ATTRIBUTE,
+    TRACEPARENT,
+    Record,
+    has_room_for_id,
+    has_room_for_trace,
+    traceparent_for,
+    without_id,
+)
 
 MAX_ENTRIES, MAX_BYTES, MAX_ATTRIBUTES = 10, 1024 * 1024, 10
 Entry = dict[str, Any]
@@ -123,7 +131,7 @@ def copy_of(
         if name not in without
     }
     entry: Entry = {"MessageBody": record.body, "MessageAttributes": attributes}
-    if stable_id and has_room_for_trace(len({*attributes, ID_ATTRIBUTE}), entry_size(entry)):
+    if stable_id and has_room_for_id(stable_id, len(attributes), entry_size(entry)):
         attributes.setdefault(ID_ATTRIBUTE, attribute_entry("String", stable_id))
     if flow and not record.carries(flow) and has_room_for_trace(len({*attributes, TRACEPARENT}), entry_size(entry)):
         attributes[TRACEPARENT] = attribute_entry("String", traceparent_for(flow))
