@@ -95,7 +95,8 @@ def test_messages_and_dead_letters_outlast_an_upgrade(version, commit, tmp_path,
             after["invoke"] = replace(after["invoke"], alias=None, failure_queue=None)
         assert after == before
         causes = {group["source"]: group["cause_id"] for group in app.routed("dlq", "list", "--json")}
-        assert "Left out 6 dead letters with no time" in app.routed("dlq", "list", "--since", "1h")
+        without_a_time = "1 dead letter" if version >= 3 else "6 dead letters"
+        assert f"Left out {without_a_time} with no time" in app.routed("dlq", "list", "--since", "1h")
         for source in (*POLLED, "schedules"):
             assert "Redrove 1 " in app.routed("dlq", "redrive", source, "--cause", causes[source], "--grep", "kept")
         for source in POLLED:

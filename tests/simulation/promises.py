@@ -37,6 +37,8 @@ class Model:
 
     def may_be_repeated_after(self, earlier, later):
         """When both are redelivered, an idempotent route skips the later one, as it was asked to."""
+        if self.is_exactly_once(later) and not self.is_exactly_once(earlier) and self.case.wrap:
+            return True  # A decorator can undo the earlier one's key, but not a key that has committed.
         return self.is_idempotent(later) and not self.is_idempotent(earlier)
 
     @property
@@ -92,6 +94,7 @@ def _may_lose_its_attempts(model):
     # On a queue, a crash counts twice: for the delivery that crashed, and for the one that finds its note.
     setbacks = sum(2 if fault.how == "crash" else 1 for fault in model.history.faults)
     setbacks += ("retry once" in model.does.values()) + (case.wrap == "leaves one out once")
+    setbacks += bool(model.bad)  # It may have failed once together with a bad message.
     if setbacks >= 5 or case.has_one_attempt:  # It has had its attempts.
         return True
     has_outage = case.outage in ("database", "destination")
@@ -148,6 +151,8 @@ def an_idempotent_route_skips_repeats(model):
     """It may run again only if something failed after its handler had."""
     case, history = model.case, model.history
     has_late_failures = history.faults or case.outage == "destination" or case.wrap == "calls twice once"
+    if case.transaction_scope == "invocation" and any(sent.mixes_routes for sent in case.messages):
+        return  # A rollback of its array's other elements is such a failure.
     if has_late_failures or {"hang", "crash", "fail send", "fail commit"}.intersection(model.does.values()):
         return
     for number in filter(model.is_idempotent, model.acknowledged):

@@ -21,7 +21,8 @@ def write(name, what):
 def work(job: dict, delivery: Delivery):
     if job.get("is_bad") and not os.path.exists(os.environ["JOURNAL"] + ".mended"):
         raise Reject("told to")
-    write(delivery.source, (job["id"], delivery.attempt, delivery.group, sorted(delivery.attributes.items())))
+    attributes = sorted(pair for pair in delivery.attributes.items() if pair[0] != "traceparent")
+    write(delivery.source, (job["id"], delivery.attempt, delivery.group, attributes))
 later, news = r.publishes(Queue("later"), "Job", dict), r.publishes(Topic("news"), "Job", dict)
 def spread(job: dict):
     write("package", routed.__file__)
