@@ -80,6 +80,7 @@ def test_an_idempotency_claim_lasts_as_long_as_the_lease_and_is_renewed_with_it(
     registry, aws, broker = EventRegistry(), RecordingAws(), OneGroup(2)
     broker.provider = lambda deadline: AwsProvider(aws, Wiring(table="keys"), deadline, lease_seconds=1)
     broker.renew_leases = lambda records: None
+    aws.now = time.time
 
     def expiries():
         claimed = [entry["Item"].get("in_progress_expiration") for entry in aws.entries("put_item")]
