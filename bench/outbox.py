@@ -1,6 +1,7 @@
 """Wall time of batches that publish, and of sweeps, with 8 ms for each call to AWS"""
 
 import json
+import logging
 import os
 import resource
 import time
@@ -163,6 +164,7 @@ def compare_batches(connection: Connection | None) -> None:
 def measure_stuck_group(store: str, connection: Connection | None) -> None:
     """Its rows are of a version that the function cannot read, so none is sent."""
     function = ours(Job(store, "commit", groups=1), connection)
+    logging.disable(logging.WARNING)
     for count in (100, 50_000 if connection else 3000):
         fill(connection, count, -3600, group="stuck")
         is_done = False

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from routed.outbox.store import OutboxError
@@ -242,6 +243,7 @@ def driver_for(connection: Any) -> Driver:
     )
 
 
+@cache
 def _with_percent_signs(sql: str) -> str:
     return re.sub(r":(\w+)", r"%(\1)s", sql)
 

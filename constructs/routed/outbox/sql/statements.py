@@ -9,7 +9,7 @@ _OF_DESTINATION = "stack = :stack AND destination = :destination"
 
 
 _IDENTITY = {
-    True: "(SELECT concat(system_identifier, '/', current_database()) FROM pg_control_system())",
+    True: "concat((pg_control_system()).system_identifier, '/', current_database())",
     False: "(SELECT '/' || file FROM pragma_database_list WHERE name = 'main')",
 }
 """What tells one database from another, by whether it is PostgreSQL. A replica that is promoted keeps it."""
