@@ -57,7 +57,10 @@ class Statements:
             greatest = "max"
         # In a database that is not the sweep's, this is NULL, so the row is refused.
         stack = f"CASE WHEN CAST(:database AS text) IN ('', {_IDENTITY[is_postgresql]}) THEN CAST(:stack AS text) END"
-        last_place = f"(SELECT coalesce(max(serial), 0) FROM {name} WHERE {_OF_DESTINATION} AND try_at = :try_at)"
+        last_place = (
+            f"coalesce((SELECT serial FROM {name} WHERE {_OF_DESTINATION} AND try_at = :try_at "
+            "ORDER BY serial DESC LIMIT 1), 0)"
+        )
         next_place = f"{greatest}(CAST(:due_at AS bigint), {last_place} + 1)"
 
         def insert(**values: str) -> str:
