@@ -165,6 +165,7 @@ def _must_be_sent_first(earlier: Parcel, own: MessageScope) -> bool:
     """Return whether an earlier handler's parcel must be sent before this handler's transaction begins."""
     if earlier.changes:  # Its timer must be in the outbox before this one can cancel it, or send a row after it.
         return True
-    # If it failed after this key had committed, its record would run again, and so run last.
+    # Say that the earlier parcel fails after this key has committed. Both records are then delivered again, and only
+    # the earlier one runs. That would break their order.
     can_fail = bool(earlier.messages or earlier.receipt)
     return can_fail and own.message.claim is not None and own.lane.invocation.ledger.is_ordered

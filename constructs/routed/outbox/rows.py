@@ -94,7 +94,7 @@ def cancellation_of(destination: Source, key: str | None, name: str) -> Cancella
 def position_of(group: str) -> int:
     """Return the `try_at` of a group's rows once they are due.
 
-    They then stand together in the index. So a sweep can step from group to group, and pass a stuck one at no cost.
+    They then stand together in the index. So a sweep can step from group to group, without reading all rows of one.
     """
     return int(id_from(group), 16) % FIRST_TIME
 

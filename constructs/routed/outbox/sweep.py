@@ -27,7 +27,7 @@ def sweep(store: Store, invocation: Invocation, seconds: float | None = None) ->
     reason = None
     while unfinished and lane.try_to_start():
         if seconds is not None and relay.sent_count and invocation.deadline.seconds_spent() >= seconds:
-            break  # Not before it has sent something, or each sweep could end among the same stuck groups.
+            break  # `seconds` applies only once a row has been sent, so stuck groups alone cannot use it up.
         pages = unfinished.popleft()
         try:
             next(pages)

@@ -13,7 +13,7 @@ from routed.runtime.errors import error_code
 
 T = TypeVar("T")
 _MAX_DELETES = 25
-_PASSING_CODES = {"TransactionConflict", "ThrottlingError", "ProvisionedThroughputExceeded"}
+_TEMPORARY_CODES = {"TransactionConflict", "ThrottlingError", "ProvisionedThroughputExceeded"}
 ROWS_PER_TRANSACTION = 50
 """Moving a row takes two of a transaction's hundred actions."""
 
@@ -35,7 +35,10 @@ class Table:
         self._provider.call("dynamodb", "transact_write_items", TransactItems=actions)
 
     def transact_until_accepted(self, actions: list[Item]) -> None:
-        """Try again after a conflict or throttling, which botocore does not. The last try keeps half of the time."""
+        """Try again after a conflict or throttling, since botocore does not.
+
+        It stops after half of the time that a call may take, so that the last try has the other half.
+        """
         provider, longest_pause = self._provider, 0.02
         stop_at = provider.now() + provider.deadline.seconds_for_a_call() / 2
         while True:
@@ -43,7 +46,7 @@ class Table:
                 return self.transact(actions)
             except Exception as error:
                 codes = set(cancellation_codes(error)) - {"None"}
-                if not codes or not codes <= _PASSING_CODES or provider.now() + longest_pause >= stop_at:
+                if not codes or not codes <= _TEMPORARY_CODES or provider.now() + longest_pause >= stop_at:
                     raise
             provider.aws.pause(uniform(0, longest_pause))
             longest_pause = min(2 * longest_pause, 0.5)

@@ -3,16 +3,14 @@
 from routed.outbox.rows import FIRST_TIME, Row
 
 _COLUMNS = ", ".join(Row._fields)
-_KEYS = " keys"
+_STACK_SUFFIX_OF_KEYS = " keys"
 _SIZE = "length(body) + length(envelope)"
 _OF_DESTINATION = "stack = :stack AND destination = :destination"
 
 
-_IDENTITY = {
-    True: "concat((pg_control_system()).system_identifier, '/', current_database())",
-    False: "(SELECT '/' || file FROM pragma_database_list WHERE name = 'main')",
-}
-"""What tells one database from another, by whether it is PostgreSQL. A replica that is promoted keeps it."""
+_POSTGRESQL_IDENTITY = "concat((pg_control_system()).system_identifier, '/', current_database())"
+"""What tells one database from another. A replica that is promoted keeps it."""
+_SQLITE_IDENTITY = "(SELECT '/' || file FROM pragma_database_list WHERE name = 'main')"
 
 
 def quoted(table: str) -> str:
@@ -51,12 +49,13 @@ class Statements:
         if is_postgresql:
             in_ids = "= ANY(ARRAY(SELECT json_array_elements_text(CAST(CAST(:ids AS text) AS json))))"
             lock, lock_or_skip, greatest = " FOR UPDATE", " FOR UPDATE SKIP LOCKED", "greatest"
+            identity = _POSTGRESQL_IDENTITY
         else:
             in_ids = "IN (SELECT value FROM json_each(:ids))"
             lock = lock_or_skip = ""  # Our transactions lock the whole database.
-            greatest = "max"
+            greatest, identity = "max", _SQLITE_IDENTITY
         # In a database that is not the sweep's, this is NULL, so the row is refused.
-        stack = f"CASE WHEN CAST(:database AS text) IN ('', {_IDENTITY[is_postgresql]}) THEN CAST(:stack AS text) END"
+        stack = f"CASE WHEN CAST(:database AS text) IN ('', {identity}) THEN CAST(:stack AS text) END"
         last_place = (
             f"coalesce((SELECT serial FROM {name} WHERE {_OF_DESTINATION} AND try_at = :try_at "
             "ORDER BY serial DESC LIMIT 1), 0)"
@@ -109,12 +108,12 @@ class Statements:
         self.find_key = f"SELECT due_at, envelope FROM {name} WHERE id = :id"
         self.insert_key = (
             f"INSERT INTO {name} (id, stack, destination, due_at, serial, try_at, version, envelope, body) "
-            f"SELECT :id, {stack} || '{_KEYS}', '', :due_at, 0, 0, 0, :result, :body"
+            f"SELECT :id, {stack} || '{_STACK_SUFFIX_OF_KEYS}', '', :due_at, 0, 0, 0, :result, :body"
         )
         self.insert_key_if_written = self.insert_key
         if is_postgresql:  # There a read opens a transaction too, which nobody may mean to commit.
             self.insert_key_if_written += " WHERE txid_current_if_assigned() IS NOT NULL"
-        is_expired = f"stack = CAST(:stack AS text) || '{_KEYS}' AND due_at <= :now"
+        is_expired = f"stack = CAST(:stack AS text) || '{_STACK_SUFFIX_OF_KEYS}' AND due_at <= :now"
         self.remove_key_if_expired = f"DELETE FROM {name} WHERE id = :id AND {is_expired}"
         self.remove_expired_keys = (
             f"DELETE FROM {name} WHERE id IN (SELECT id FROM {name} WHERE {is_expired} LIMIT :count{lock_or_skip}) "
@@ -145,11 +144,13 @@ class Statements:
 
 def locate(is_postgresql: bool) -> str:
     """Select the database's identity, and the table's name with its schema. The name is NULL if it is missing."""
+    if not is_postgresql:
+        return f"SELECT {_SQLITE_IDENTITY}, :name"
     name = (
         "SELECT concat(CAST(relnamespace AS regnamespace), '.', quote_ident(relname)) FROM pg_class "
         "WHERE oid = to_regclass(CAST(:name AS text))"
     )
-    return f"SELECT {_IDENTITY[is_postgresql]}, ({name if is_postgresql else 'SELECT :name'})"
+    return f"SELECT {_POSTGRESQL_IDENTITY}, ({name})"
 
 
 def begin_own(name: str | None) -> str:
